@@ -39,11 +39,20 @@ from .base import EXACT_SOLVERS, LogisticEstimator
 from .coefficients import LogisticCoefficients
 from .convergence import warn_unless_converged
 from .fold_scores import score_models
+from .folds import (
+    Fold,
+    create_row_folds,
+    create_unit_folds,
+    has_fixed_splits,
+    read_counts,
+    reject_frequency_table,
+    select_row_params,
+)
 from .label_search import LabelSearch, score_labels
 from .leave_one_out_search import LeaveOneOutValidator
 from .mirror import MirroredAttribute
 from .one_vs_rest import BinaryLabels
-from .search import CrossValidator, Fold, SearchResult
+from .search import CrossValidator, SearchResult
 from .search_parameters import (
     APPROXIMATE_LOO,
     SHARED_PARAMETERS_DOC,
@@ -64,6 +73,10 @@ class TorchLogisticClassifierCV(LogisticCoefficients):
         The values of `l1_ratio` to try, from 0 to 1.
     scoring : str or callable, default="neg_log_loss"
         The score to maximise, which `score` uses too. None is accuracy.
+    weight_type : {{"auto", "frequency", "sampling"}}, default="auto"
+        What a fold holds out. "frequency" splits the k observations that a weight of k counts, and
+        "sampling" holds out whole rows. "auto" is "sampling", but raises an error if the data are
+        evidently a frequency table.
 {SHARED_PARAMETERS_DOC}
     Attributes
     ----------
@@ -94,6 +107,7 @@ class TorchLogisticClassifierCV(LogisticCoefficients):
         "refit": ["boolean", StrOptions({"1se"})],
         "target_type": [StrOptions({"labels", "multilabel", "proportions"})],
         "solver": [StrOptions(EXACT_SOLVERS)],
+        "weight_type": [StrOptions({"auto", "frequency", "sampling"})],
     }
 
     # These override the read-only, deprecated properties of scikit-learn's class.
@@ -125,6 +139,7 @@ class TorchLogisticClassifierCV(LogisticCoefficients):
         feature_groups: Any = None,
         prior_coef: Any = None,
         target_type: str = "labels",
+        weight_type: str = "auto",
     ) -> None:
         self.alphas = alphas
         self.Cs = Cs
@@ -148,6 +163,7 @@ class TorchLogisticClassifierCV(LogisticCoefficients):
         self.feature_groups = feature_groups
         self.prior_coef = prior_coef
         self.target_type = target_type
+        self.weight_type = weight_type
 
     @fit_context
     def fit(self, X: Any, y: Any = None, sample_weight: Any = None, **params: Any) -> Self:
@@ -158,24 +174,26 @@ class TorchLogisticClassifierCV(LogisticCoefficients):
         l1_ratios = validate_number_list(
             "l1_ratios", self._get_l1_ratios(), lambda r: 0 <= r <= 1, "from 0 to 1"
         )
-        is_leave_one_out = isinstance(self.cv, str)
-        if is_leave_one_out:
+        if isinstance(self.cv, str):
             validate_leave_one_out(self.cv, self.refit, self.target_type)
         with self._rollback_on_error():
             if self.target_type == "multilabel":
                 return self._fit_multilabel(X, y, sample_weight, l1_ratios, params)
             dataset = require_local(self._read_dataset(X, y, sample_weight), "Cross-validation")
             self.classes_ = dataset.classes
+            if self._holds_out_units(dataset.weights) and dataset.proportions is not None:
+                row_count = dataset.shape[0]
+                dataset, indices = dataset.expand_proportions()
+                params = select_row_params(params, row_count, indices)
             spec, class_weights, routed_params = self._configure_search(dataset, params)
-            split_params = routed_params["splitter"]["split"]
-            splits = [] if is_leave_one_out else self._create_splits(X, dataset, split_params)
-            validator = (LeaveOneOutValidator if is_leave_one_out else CrossValidator)(
-                dataset,
-                class_weights,
-                splits,
-                self._get_scoring(),
-                routed_params["scorer"]["score"],
-            )
+            cv = int(self._count_max_class(dataset).clip(2, 5)) if self.cv is None else self.cv
+            folds = self._create_folds(cv, X, dataset.y, dataset, routed_params)
+            scoring = self._get_scoring(), routed_params["scorer"]["score"]
+            validator = CrossValidator(dataset, class_weights, folds, *scoring)
+            if isinstance(cv, str):
+                validator = LeaveOneOutValidator(dataset, class_weights, folds, *scoring)
+                if self._holds_out_units(dataset.weights):
+                    validator.deleted_fractions = 1 / read_counts(dataset.weights).clip(1)
             # `cv` may be a generator, so a retry must reuse its splits.
             return self._fit_with_cpu_fallback(
                 lambda: self._fit_grid(
@@ -190,11 +208,12 @@ class TorchLogisticClassifierCV(LogisticCoefficients):
         row_count = matrix.shape[0]
         labels = BinaryLabels.from_indicator_matrix(y, sample_weight, row_count, self.class_weight)
         routed_params = self._route_metadata("fit", labels.weights, params)
-        splitter = check_cv(min(max(row_count, 2), 5) if self.cv is None else self.cv)
-        splits = list(splitter.split(X, to_host(y), **routed_params["splitter"]["split"]))
-        search = LabelSearch(self, labels, splits, l1_ratios, params)
+        cv = min(max(row_count, 2), 5) if self.cv is None else self.cv
+        dataset = labels.combine(to_solver_matrix(matrix))
+        folds = self._create_folds(cv, X, to_host(y), dataset, routed_params)
+        search = LabelSearch(self, labels, folds, l1_ratios, params)
         return self._fit_with_cpu_fallback(
-            lambda: search.run(to_solver_matrix(matrix), (X, y, routed_params["callback"]))
+            lambda: search.run(dataset.X, (X, y, routed_params["callback"]))
         )
 
     def _configure_search(
@@ -246,12 +265,10 @@ class TorchLogisticClassifierCV(LogisticCoefficients):
         l1_ratios: NDArray[Any],
         get_training_set: Callable[[], TrainingSet],
     ) -> Grid:
-        self.alphas_, self.Cs_ = resolve_grid(
-            self.alphas,
-            self.Cs,
-            lambda: compute_automatic_alphas(get_training_set(), l1_ratios, self.max_iter),
-        )
-        return Grid(spec, l1_ratios, self.alphas_, self.max_iter)
+        if grids := resolve_grid(self.alphas, self.Cs):
+            return Grid(spec, l1_ratios, grids[0], self.max_iter)
+        alphas, min_alpha = compute_automatic_alphas(get_training_set(), l1_ratios, self.max_iter)
+        return Grid(spec, l1_ratios, alphas, self.max_iter, min_alpha)
 
     def _finalize_search(
         self,
@@ -264,6 +281,8 @@ class TorchLogisticClassifierCV(LogisticCoefficients):
         """A refit starts at the optimum, and runs one iteration for its history and gap."""
         for failure in filter(None, search_result.paths.convergence_failures):
             warn_unless_converged(failure, self._get_columns(), self.max_iter)
+        alphas = search_result.grid.alphas
+        self.alphas_, self.Cs_ = resolve_grid(self.alphas, self.Cs) or (alphas, 1 / alphas)
         self._set_selected_penalty(search_result.alpha_indices)
         model, batch_result = search_result.model, None
         l1_ratio = search_result.l1_ratio if self.alpha_ else 0.0
@@ -312,11 +331,33 @@ class TorchLogisticClassifierCV(LogisticCoefficients):
         model = np.column_stack(self._get_dense_parameters())[None, None]
         return float(score_models(self._get_scoring(), model, dataset, score_params)[0, 0])
 
-    def _create_splits(
-        self, X: Any, dataset: LocalDataset, split_params: dict[str, Any]
+    def _holds_out_units(self, weights: NDArray[Any] | None) -> bool:
+        return self.weight_type == "frequency" and weights is not None
+
+    def _count_max_class(self, dataset: LocalDataset) -> Any:
+        """The number of observations in the largest class."""
+        weights = dataset.weights if self._holds_out_units(dataset.weights) else None
+        return np.bincount(dataset.labels, weights).max()
+
+    def _create_folds(
+        self, cv: Any, X: Any, y: Any, dataset: LocalDataset, routed_params: Any
     ) -> list[Fold]:
-        cv = int(np.bincount(dataset.labels).max().clip(2, 5)) if self.cv is None else self.cv
-        return list(check_cv(cv, dataset.y, classifier=True).split(X, dataset.y, **split_params))
+        """Leave-one-out has none."""
+        split_params, weights = routed_params["splitter"]["split"], dataset.weights
+        is_choice_open = self.weight_type == "auto" and not (split_params or has_fixed_splits(cv))
+        if is_choice_open and weights is not None and dataset.proportions is None:
+            reject_frequency_table(dataset.X, dataset.labels, weights)
+        if self._holds_out_units(weights) and not (
+            "sample_weight" in routed_params["scorer"]["score"]
+            and _accepts_sample_weight(self._get_scoring())
+        ):
+            raise ValueError("weight_type='frequency' needs a scorer that receives sample_weight.")
+        if isinstance(cv, str):
+            return []
+        if self._holds_out_units(weights):
+            return create_unit_folds(cv, y, weights, self.random_state, split_params)
+        splits = check_cv(cv, y, classifier=True).split(X, y, **split_params)
+        return create_row_folds(splits, dataset.shape[0])
 
     def _prepare_dataset(self, dataset: LocalDataset, device: torch.device) -> LocalDataset:
         """Move X to `device`, or make it sparse if it is mostly zeros, once for all folds."""

@@ -1,6 +1,7 @@
 """Scoring a fold's models on its test rows."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -13,7 +14,7 @@ from ..lazy_imports import to_host
 from ..nn.modules import compute_accuracies, gather_at_targets
 from ..objective.links import LogisticLink
 from ..operators.logits import compute_logits
-from ..operators.placement import Matrix, take_rows
+from ..operators.placement import Matrix
 from ..operators.tensors import MAX_SCRATCH_ENTRIES, split_range
 from ..problem.dataset import LocalDataset
 from ..problem.devices import CPU
@@ -88,7 +89,9 @@ def _score_with_sklearn(
 ) -> NDArray[Any]:
     scorer = bind_class_labels(get_scorer(scoring), test_set.classes)
     if test_set.proportions is not None and isinstance(scoring, str):
-        test_set = _expand_proportions(test_set, params.get("sample_weight"))
+        weights = params.get("sample_weight")
+        test_set = replace(test_set, weights=None if weights is None else np.asarray(weights))
+        test_set = test_set.expand_proportions()[0]  # scikit-learn's metrics need labels
         params = params | {"sample_weight": test_set.weights}
     X, y, scores = to_host(test_set.X), test_set.y, []
     for model in models:
@@ -100,12 +103,3 @@ def _score_with_sklearn(
         )
         scores.append(scorer(estimator, X, y, **params))
     return np.array(scores, dtype=float)
-
-
-def _expand_proportions(dataset: LocalDataset, weights: Any) -> LocalDataset:
-    """scikit-learn's metrics need labels, so each nonzero proportion becomes a weighted row."""
-    assert dataset.proportions is not None
-    row_indices, labels = dataset.proportions.nonzero()
-    proportions = dataset.proportions[row_indices, labels]
-    weights = proportions if weights is None else proportions * np.asarray(weights)[row_indices]
-    return LocalDataset(take_rows(dataset.X, row_indices), labels, weights, dataset.classes)

@@ -20,17 +20,21 @@ from ..problem.path import Grid, Paths, solve_paths_in_batches
 from ..problem.training_set import TrainingSet
 from .convergence import collect_warnings, emit_warning, format_list
 from .fold_scores import score_models
+from .folds import Fold
 from .mirror import get_losses
 from .one_vs_rest import BinaryLabels, create_constant_models, sum_histories
 from .reporters import track_progress
-from .search import CrossValidator, Fold, require_path_memory, score_completed_paths, select_model
+from .search import CrossValidator, require_path_memory, score_completed_paths
 from .search_parameters import resolve_grid
 
 MAX_CHUNK_ENTRIES = 2**22  # in the weights and the paths of the labels that are solved together
-_LABEL_ATTRIBUTES = (
-    *("alpha_", "C_", "l1_ratio_", "alphas_", "Cs_", "coef_path_", "intercept_path_"),
-    *("scores_", "n_iter_", "optimality_gaps_", "coefs_paths_"),
-)
+# The position of each attribute's alpha axis, if it has one.
+_LABEL_ATTRIBUTES = {
+    **dict.fromkeys(("alpha_", "C_", "l1_ratio_")),
+    **dict.fromkeys(("alphas_", "Cs_", "scores_", "n_iter_", "optimality_gaps_"), -1),
+    **dict.fromkeys(("coef_path_", "coefs_paths_"), -3),
+    "intercept_path_": -2,
+}
 
 
 @dataclass
@@ -46,7 +50,9 @@ class _BinarySearch:
         estimator, dataset = self.estimator, self.validator.dataset
         if scores is None:
             scores = self.validator.complete_and_score(paths, self.grid, device, estimator.n_jobs)
-        search_result = select_model(self.grid, paths, scores, estimator.refit)
+        search_result = self.validator.select(
+            self.grid, paths, scores, device, estimator.refit, estimator.n_jobs
+        )
         estimator._finalize_search(
             search_result, dataset, device, lambda: TrainingSet(dataset, self.grid.spec, device), []
         )
@@ -56,7 +62,7 @@ class _BinarySearch:
 class LabelSearch:
     estimator: Any
     labels: BinaryLabels
-    splits: list[Fold]
+    folds: list[Fold]
     l1_ratios: NDArray[Any]
     params: dict[str, Any]  # the metadata that `fit` received
 
@@ -79,12 +85,11 @@ class LabelSearch:
         estimator = self.estimator
         indices, has_positives = self.labels.find_nonconstant_labels()
         coef, intercept = create_constant_models(estimator, X, has_positives)
-        alphas, Cs = resolve_grid(
-            estimator.alphas, estimator.Cs, lambda: np.ones(get_grid_size(self.l1_ratios))
-        )
+        ones = np.ones(get_grid_size(self.l1_ratios))
+        alphas, Cs = resolve_grid(estimator.alphas, estimator.Cs) or (ones, ones)
         attributes = self._create_constant_attributes(coef, intercept, alphas, Cs)
         path_entries = len(alphas) * len(self.l1_ratios) * X.shape[1]
-        chunk_size = MAX_CHUNK_ENTRIES // ((len(self.splits) + 1) * (X.shape[0] + path_entries))
+        chunk_size = MAX_CHUNK_ENTRIES // ((len(self.folds) + 1) * (X.shape[0] + path_entries))
         gaps, losses, solver, warned_labels = [0.0], [], estimator.solver, defaultdict(list)
         with track_progress(len(indices), estimator.verbose) as update_progress:
             for part in split_range(len(indices), chunk_size) if len(indices) else ():
@@ -94,8 +99,7 @@ class LabelSearch:
                     for warning in collected:
                         warned_labels[warning].append(str(label))
                     model = search.estimator
-                    for name in _LABEL_ATTRIBUTES:  # this broadcasts a grid of one alpha
-                        attributes[name][label] = getattr(model, name)
+                    _store_label(attributes, label, model)
                     coef[label], intercept[label] = model.coef_[0], model.intercept_[0]
                     gaps.append(model.optimality_gap_)
                     losses.append(get_losses(model))
@@ -139,7 +143,7 @@ class LabelSearch:
                 f"Got class_weight={estimator.class_weight}."
             )
         scoring, score_params = estimator._get_scoring(), routed_params["scorer"]["score"]
-        validator = CrossValidator(dataset, class_weights, self.splits, scoring, score_params)
+        validator = CrossValidator(dataset, class_weights, self.folds, scoring, score_params)
         validator.validate_test_weights()
         grid = estimator._create_grid(
             spec, self.l1_ratios, lambda: TrainingSet(dataset, spec, device)
@@ -150,7 +154,7 @@ class LabelSearch:
         self, coef: NDArray[Any], intercept: NDArray[Any], alphas: NDArray[Any], Cs: NDArray[Any]
     ) -> dict[str, NDArray[Any]]:
         """`_LABEL_ATTRIBUTES` for constant labels: no scores, and the first point of the grid."""
-        (label_count, feature_count), fold_count = coef.shape, len(self.splits)
+        (label_count, feature_count), fold_count = coef.shape, len(self.folds)
         grid_shape = len(self.l1_ratios), len(alphas)
         fit_count = label_count * (fold_count + 1) * len(self.l1_ratios) * len(alphas)
         require_path_memory(fit_count, 2, feature_count)
@@ -171,6 +175,18 @@ class LabelSearch:
             "coef_path_": paths[..., :-1],
             "intercept_path_": paths[..., -1].copy(),
         }
+
+
+def _store_label(attributes: dict[str, NDArray[Any]], label: int, model: Any) -> None:
+    """Automatic grids differ in length, so the shorter ones repeat their last point."""
+    for name, axis in _LABEL_ATTRIBUTES.items():
+        values = getattr(model, name)
+        if axis is not None and values.shape[axis] != attributes[name].shape[axis]:
+            indices = np.arange(max(values.shape[axis], attributes[name].shape[axis]))
+            if len(indices) > attributes[name].shape[axis]:
+                attributes[name] = attributes[name].take(indices, axis, mode="clip")
+            values = values.take(indices, axis, mode="clip")
+        attributes[name][label] = values
 
 
 def _create_dataset(X: Matrix, labels: BinaryLabels, label: int) -> LocalDataset:

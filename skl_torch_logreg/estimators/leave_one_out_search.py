@@ -1,5 +1,7 @@
 """Scoring a grid of penalties by approximate leave-one-out, from one path on all the rows."""
 
+import math
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
@@ -15,20 +17,24 @@ from ..problem.path import Grid, Paths, complete_path, solve_paths_in_batches, s
 from ..problem.training_set import TrainingSet
 from .fold_scores import score_models
 from .reporters import track_progress
-from .search import CrossValidator, SearchResult, require_path_memory, select_model
+from .search import CrossValidator, require_path_memory
 
 # A sparse product with 16 vectors costs little more than one with 8.
 _MIN_BINARY_PROBE_COUNT, _MIN_PROBE_COUNT, _MAX_PROBE_COUNT = 16, 8, 64
+_TINY_LOGIT_CHANGE, _MAX_SCORE_CHANGE = 1e-9, 1e-5
 _SAMPLE_COUNT = 200_000  # probes times logits: small problems can afford more probes
 
 
 @dataclass
 class LeaveOneOutValidator(CrossValidator):
-    """`splits` is empty. The result has one fold, whose models are those of all the rows."""
+    """`folds` is empty. The result has one fold, whose models are those of all the rows."""
 
-    def search(
-        self, grid: Grid, device: torch.device, refit: Any, n_jobs: int | None, verbose: int
-    ) -> SearchResult:
+    deleted_fractions: NDArray[Any] | None = None  # of each row's weight; None is all of it
+
+    def _score_grid(
+        self, grid: Grid, device: torch.device, n_jobs: int | None, verbose: int = 0
+    ) -> tuple[Paths, NDArray[Any]]:
+        self._reject_ranking_score()
         fit_count = grid.alphas.size * grid.l1_ratios.size
         require_path_memory(2 * fit_count, len(self.dataset.classes), self.dataset.shape[1])
         with track_progress(2 * fit_count, verbose) as update_progress:
@@ -39,7 +45,25 @@ class LeaveOneOutValidator(CrossValidator):
             scores = self._score_path(paths, grid, update_progress)
         for name in ("models", "n_iter", "gaps", "is_done", "has_all_classes"):
             setattr(paths, name, getattr(paths, name).repeat(2, 0))
-        return select_model(grid, paths, scores[None], refit)
+        return paths, scores[None]
+
+    def _reject_ranking_score(self) -> None:
+        """Deleting a row moves the intercept away from its label, which reverses any tie.
+
+        A score that compares rows is one that an arbitrarily small move of that kind changes.
+        """
+        labels, class_count = self.dataset.labels, len(self.dataset.classes)
+        logits = np.tile(np.sqrt(np.arange(class_count)) / math.e, (len(labels), 1))
+        moved = logits + _TINY_LOGIT_CHANGE * (labels[:, None] == np.arange(class_count))
+        probes = (np.diff(values) if class_count == 2 else values for values in (logits, moved))
+        with warnings.catch_warnings(action="ignore"):  # about classes that are never predicted
+            before, after = (self._score_logits(torch.from_numpy(probe)) for probe in probes)
+        if not np.isclose(before, after, _MAX_SCORE_CHANGE, _MAX_SCORE_CHANGE, equal_nan=True):
+            raise ValueError(
+                f"scoring={self.scoring!r} compares the predictions of different rows, which "
+                "cv='approximate_loo' takes from different models, and that biases it. Use cv=5, "
+                "or a mean over the rows, such as 'neg_log_loss' or 'neg_brier_score'."
+            )
 
     def _score_path(self, paths: Paths, grid: Grid, on_score: Callable[..., Any]) -> NDArray[Any]:
         """Score each point by one step. Then refit rows near the best, until it is stable."""
@@ -57,7 +81,7 @@ class LeaveOneOutValidator(CrossValidator):
         def estimate_logits(index: tuple[int, ...]) -> LeaveOneOut:
             model = split_model(models[index])
             return estimate_leave_one_out(
-                create_problem(index), model, probe_count, is_for_score=True
+                create_problem(index), model, probe_count, True, self.deleted_fractions
             )
 
         for ratio_index, ratio_scores in enumerate(scores):

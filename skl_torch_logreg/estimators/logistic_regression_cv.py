@@ -58,6 +58,8 @@ class LogisticRegressionCV(TorchLogisticClassifierCV, linear_model.LogisticRegre
         "penalty": [StrOptions({"l1", "l2", "elasticnet", "deprecated"})],
         "use_legacy_attributes": ["boolean", StrOptions({"deprecated"})],
     }
+    del _parameter_constraints["weight_type"]
+    weight_type = "sampling"  # not a parameter here: scikit-learn's folds hold out whole rows
     penalty: Any = None  # a parameter here, which overrides the base class's property
 
     def __init__(
@@ -112,6 +114,7 @@ class LogisticRegressionCV(TorchLogisticClassifierCV, linear_model.LogisticRegre
             prior_coef=prior_coef,
             target_type=target_type,
         )
+        del self.weight_type
         self.use_legacy_attributes = use_legacy_attributes
         self.penalty = penalty
 

@@ -138,7 +138,7 @@ class _GroupFitter:
         device, prototypes = group.templates[0].device, []
         if group.problem_indices.size > 1 and group.templates[0]._supports_batch_fit():
             # Each problem's own `fit` reports an error in its data or its parameters.
-            with _suppress_input_errors():
+            with _collect_input_errors():
                 prototypes = run_with_cpu_fallback(device, partial(_create_prototypes, group))
         if prototypes:
             run_with_cpu_fallback(device, partial(self._fit_batches, group, prototypes))
@@ -146,8 +146,8 @@ class _GroupFitter:
             if all(problem_index in self._models for problem_index in path):
                 continue
             data = group.stack.get_problem(data_index)
-            if len(prototypes) > 1:
-                with _suppress_input_errors():
+            with _collect_input_errors() as path_errors:
+                if len(prototypes) > 1:
                     run_with_cpu_fallback(device, partial(self._fit_path, prototypes, data, path))
             previous_model = None
             for template, problem_index in zip(group.templates, path, strict=True):
@@ -155,6 +155,8 @@ class _GroupFitter:
                     self._fit_problem(template, data, problem_index, previous_model)
                 # A path that the solvers failed on is repeated exactly as `fit` would run it.
                 previous_model = None if prototypes else self._models[problem_index]
+            if path_errors and self._errors.keys().isdisjoint(path):  # the input is not the cause
+                raise path_errors[0]
 
     def _fit_batches(self, group: _Group, prototypes: list[Any]) -> None:
         first = prototypes[0]
@@ -286,13 +288,14 @@ class MultiProblemFitter(_GroupFitter):
 
 
 @contextmanager
-def _suppress_input_errors() -> Iterator[None]:
+def _collect_input_errors() -> Iterator[list[ValueError]]:
+    errors: list[ValueError] = []
     try:
-        yield
+        yield errors
     except DeviceError:  # not specific to one problem
         raise
-    except ValueError:
-        pass
+    except ValueError as error:
+        errors.append(error)
 
 
 def _require_model_memory(

@@ -8,8 +8,8 @@ from numpy.typing import NDArray
 from scipy.sparse import csr_array
 from sklearn.base import clone
 
-from ..operators.placement import has_low_precision
-from ..problem.dataset import multiply_class_weights
+from ..operators.placement import Matrix, has_low_precision
+from ..problem.dataset import LocalDataset, multiply_class_weights
 from ..problem.features import to_matrix, to_solver_matrix, warn_if_requires_grad
 from ..problem.prior import validate_prior_rows
 from ..problem.stacks import Stack
@@ -67,6 +67,12 @@ class BinaryLabels:
         has_positives = positive_counts > 0
         is_nonconstant = has_positives & (positive_counts < has_positive_weight.sum())
         return np.flatnonzero(is_nonconstant), has_positives
+
+    def combine(self, X: Matrix) -> LocalDataset:
+        """A data set with one class for each distinct set of labels."""
+        hashes = np.random.default_rng(0).random(len(self.classes)) @ self.indicators
+        classes, labels = np.unique(hashes, return_inverse=True)
+        return LocalDataset(X, labels, self.weights, classes)
 
     def get_column(self, label: int) -> NDArray[Any]:
         """The zeros and ones of one label, as a dense vector."""

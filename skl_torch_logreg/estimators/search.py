@@ -7,19 +7,18 @@ from typing import Any
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from sklearn.utils import _safe_indexing  # public, despite its name
 from sklearn.utils.parallel import Parallel, delayed
 
 from ..operators.placement import take_rows
 from ..problem.dataset import LocalDataset
 from ..problem.devices import CPU
+from ..problem.grids import compute_next_alphas
 from ..problem.memory import require_memory
 from ..problem.path import Grid, Paths, complete_path, solve_paths_in_batches, split_model
 from ..problem.training_set import Model
 from .fold_scores import average_row_metric, is_row_metric, score_models
+from .folds import Fold, select_row_params
 from .reporters import track_progress
-
-Fold = tuple[NDArray[Any], NDArray[Any]]
 
 
 @dataclass
@@ -36,26 +35,59 @@ class SearchResult:
 class CrossValidator:
     dataset: LocalDataset
     class_weights: NDArray[Any] | None  # class weights for the test scores
-    splits: list[Fold]
+    folds: list[Fold]
     scoring: Any
     score_params: dict[str, Any]
 
     def get_row_sets(self) -> list[NDArray[Any]]:
-        """The indices of all the rows, then those of each fold's training rows."""
-        all_indices = np.arange(self.dataset.shape[0])
-        return [all_indices, *(all_indices[train_indices] for train_indices, _ in self.splits)]
+        """The weight multipliers of all the rows, then those of each fold's training rows."""
+        return [np.ones(self.dataset.shape[0]), *(fold.train_multipliers for fold in self.folds)]
 
     def search(
         self, grid: Grid, device: torch.device, refit: Any, n_jobs: int | None, verbose: int
     ) -> SearchResult:
-        fit_count = (len(self.splits) + 1) * grid.alphas.size * grid.l1_ratios.size
-        require_path_memory(fit_count, len(self.dataset.classes), self.dataset.shape[1])
         self.validate_test_weights()
+        paths, scores = self._score_grid(grid, device, n_jobs, verbose)
+        return self.select(grid, paths, scores, device, refit, n_jobs)
+
+    def select(
+        self,
+        grid: Grid,
+        paths: Paths,
+        scores: NDArray[Any],
+        device: torch.device,
+        refit: Any,
+        n_jobs: int | None,
+    ) -> SearchResult:
+        """Continue an automatic grid for as long as it needs, and then select the best point."""
+        if not np.isfinite(scores).any():
+            raise ValueError(
+                f"scoring={self.scoring!r} is not finite in any fold, so no penalty can be "
+                "selected. A score such as ROC AUC needs every class in a test fold. Use fewer "
+                "folds, stratified folds, or scoring='neg_log_loss'."
+            )
+        while (
+            alphas := compute_next_alphas(grid, compute_mean_and_standard_error(scores)[0])
+        ) is not None:
+            next_paths, next_scores = self._score_grid(replace(grid, alphas=alphas), device, n_jobs)
+            paths.extend(next_paths)
+            scores = np.concatenate((scores, next_scores), 2)
+            grid = replace(grid, alphas=np.concatenate((grid.alphas, alphas)))
+        if not refit:
+            return SearchResult(
+                grid, paths, scores, *_average_best_fold_models(grid, paths, scores)
+            )
+        return SearchResult(grid, paths, scores, *_select_by_mean_score(grid, paths, scores, refit))
+
+    def _score_grid(
+        self, grid: Grid, device: torch.device, n_jobs: int | None, verbose: int = 0
+    ) -> tuple[Paths, NDArray[Any]]:
+        fit_count = (len(self.folds) + 1) * grid.alphas.size * grid.l1_ratios.size
+        require_path_memory(fit_count, len(self.dataset.classes), self.dataset.shape[1])
         with track_progress(fit_count, verbose) as update_progress:
             (paths,) = solve_paths_in_batches([self.dataset], [grid], self.get_row_sets(), device)
             update_progress(int(paths.is_done.sum()))
-            scores = self.complete_and_score(paths, grid, device, n_jobs, update_progress)
-        return select_model(grid, paths, scores, refit)
+            return paths, self.complete_and_score(paths, grid, device, n_jobs, update_progress)
 
     def complete_and_score(
         self,
@@ -82,39 +114,39 @@ class CrossValidator:
 
         def score_fold(set_index: int) -> NDArray[Any]:
             solve_remaining_path(set_index)
-            test_indices = row_sets[0][self.splits[set_index - 1][1]]
-            return self._score_test_rows(paths.models[set_index], test_indices)
+            return self._score_test_rows(paths.models[set_index], self.folds[set_index - 1])
 
         solve_remaining_path(0)
         parallel = Parallel(n_jobs, require="sharedmem")
         return np.stack(parallel(map(delayed(score_fold), range(1, len(row_sets)))))
 
     def _select_training_rows(
-        self, train_indices: NDArray[Any], device: torch.device
+        self, multipliers: NDArray[Any], device: torch.device
     ) -> LocalDataset:
         """On a GPU, give the test rows zero weight instead of copying X, to save memory."""
         dataset = self.dataset
         if device == CPU or not isinstance(dataset.X, torch.Tensor):
-            return dataset.take(train_indices)
-        return replace(dataset, weights=dataset.compute_subset_weights(train_indices))
+            dataset = dataset.take(np.flatnonzero(multipliers))
+            multipliers = multipliers[multipliers > 0]
+        return dataset if (multipliers == 1).all() else dataset.scale_weights(multipliers)
 
     def validate_test_weights(self) -> None:
         weights = self.score_params.get("sample_weight")
-        for fold_index, (_, test_indices) in enumerate(self.splits):
-            if weights is not None and not np.asarray(weights)[test_indices].any():
+        for fold_index, fold in enumerate(self.folds):
+            if weights is not None and not np.asarray(weights)[fold.test_indices].any():
                 raise ValueError(
                     f"All the test rows of fold {fold_index} have a sample_weight of zero, so it "
                     "cannot be scored. Remove those rows, or shuffle the folds."
                 )
 
-    def _score_test_rows(self, models: NDArray[Any], test_indices: NDArray[Any]) -> NDArray[Any]:
-        params = {
-            name: _safe_indexing(value, test_indices)
-            if np.shape(value)[:1] == self.dataset.shape[:1]
-            else value
-            for name, value in self.score_params.items()
-        }
-        dataset = self.dataset.take(test_indices)
+    def select_test_params(self, fold: Fold) -> dict[str, Any]:
+        params = select_row_params(self.score_params, self.dataset.shape[0], fold.test_indices)
+        if fold.test_multipliers is None:
+            return params
+        return params | {"sample_weight": params["sample_weight"] * fold.test_multipliers}
+
+    def _score_test_rows(self, models: NDArray[Any], fold: Fold) -> NDArray[Any]:
+        params, dataset = self.select_test_params(fold), self.dataset.take(fold.test_indices)
         if self.class_weights is not None and dataset.proportions is not None:
             dataset = dataset.apply_class_weights(self.class_weights)
         return score_models(self.scoring, models, dataset, params)
@@ -125,31 +157,23 @@ def score_completed_paths(
 ) -> dict[int, NDArray[Any]]:
     """The scores, by index, of the searches that need neither more fits nor a scikit-learn scorer.
 
-    The validators share X and the splits, so one matrix product for each fold serves them all.
+    The validators share X and the folds, so one matrix product for each fold serves them all.
     """
     first, indices = validators[0], [i for i, paths in enumerate(all_paths) if paths.is_done.all()]
     if not (indices and is_row_metric(first.scoring, first.score_params)):
         return {}
-    weights = [validators[i].score_params.get("sample_weight") for i in indices]
-    all_indices, scores = np.arange(first.dataset.shape[0]), []
-    for set_index, (_, test_selection) in enumerate(first.splits, 1):
-        test_indices = all_indices[test_selection]
+    scores = []
+    for set_index, fold in enumerate(first.folds, 1):
         scores.append(
             average_row_metric(
                 first.scoring,
                 np.stack([all_paths[i].models[set_index] for i in indices]),
-                take_rows(first.dataset.X, test_indices),
-                [validators[i].dataset.labels[test_indices] for i in indices],
-                [None if w is None else np.asarray(w)[test_indices] for w in weights],
+                take_rows(first.dataset.X, fold.test_indices),
+                [validators[i].dataset.labels[fold.test_indices] for i in indices],
+                [validators[i].select_test_params(fold).get("sample_weight") for i in indices],
             )
         )
     return dict(zip(indices, np.stack(scores, 1), strict=True))
-
-
-def select_model(grid: Grid, paths: Paths, scores: NDArray[Any], refit: Any) -> SearchResult:
-    if not refit:
-        return SearchResult(grid, paths, scores, *_average_best_fold_models(grid, paths, scores))
-    return SearchResult(grid, paths, scores, *_select_by_mean_score(grid, paths, scores, refit))
 
 
 def require_path_memory(fit_count: int, class_count: int, feature_count: int) -> None:

@@ -18,6 +18,7 @@ SHARED_PARAMETERS_DOC = """\
     alphas : int, list of floats or "auto", default=10
         The values of `alpha` to try, or how many to space in log scale from 1e4 to 1e-4. "auto"
         takes a fine grid from the data. For a lasso it starts where the first coefficient enters.
+        It continues for as long as its weakest penalty scores best.
     Cs : int, list of floats or "auto", optional
         The same grid, given as `1 / alpha`. Set either `alphas` or `Cs`.
     cv : int, splitter, iterable of splits or "approximate_loo", default=None
@@ -63,10 +64,8 @@ SHARED_PARAMETERS_DOC = """\
 """
 
 
-def resolve_grid(
-    alphas: Any, Cs: Any, compute_automatic_alphas: Callable[[], NDArray[Any]]
-) -> tuple[NDArray[Any], NDArray[Any]]:
-    """`alphas_` and `Cs_`. The one that the user gave keeps its exact values."""
+def resolve_grid(alphas: Any, Cs: Any) -> tuple[NDArray[Any], NDArray[Any]] | None:
+    """`alphas_` and `Cs_`, or None for "auto". The user's own list keeps its exact values."""
     uses_alphas = is_unset(Cs)
     if not (uses_alphas or (isinstance(alphas, Integral) and alphas == 10)):
         raise ValueError(
@@ -75,8 +74,7 @@ def resolve_grid(
         )
     requested = alphas if uses_alphas else Cs
     if isinstance(requested, str):
-        alphas = compute_automatic_alphas()
-        return alphas, 1 / alphas
+        return None
     if isinstance(requested, Integral):
         return np.logspace(4, -4, requested), np.logspace(-4, 4, requested)
     if uses_alphas:

@@ -74,7 +74,7 @@ def _search_line(
     Each parameter that crosses zero raises the slope, which brings the minimum nearer.
     """
     crossed_step, crossed_index, minimizer = 0.0, -1, 1.0
-    while True:
+    for _ in range(len(params) + 1):
         step_size, blocking, end_value, is_bound = minimizer, -1, 0.0, False
         for j in range(len(params)):
             if direction[j] == 0.0:
@@ -89,11 +89,12 @@ def _search_line(
             if approaches_zero and is_ahead and to_zero < step_size:
                 step_size, blocking, end_value, is_bound = to_zero, j, 0.0, False
         if blocking < 0 or is_bound:
-            return step_size, blocking, end_value
+            break
         crossed_step, crossed_index = step_size, blocking
         minimizer -= 2.0 * limits[0, blocking] * abs(direction[blocking]) / curvature
         if minimizer <= step_size:
-            return step_size, blocking, end_value
+            break
+    return step_size, blocking, end_value
 
 
 @leaf

@@ -15,6 +15,8 @@ from .model import Problem, State, Subset, compute_symmetric_hessian, estimate_h
 
 _MAX_ROUNDS = TUNING.max_rounds
 _SWEEPS_PER_STEP = TUNING.sweeps_per_step
+_MAX_EXPLICIT_PARAMETERS = TUNING.max_kernel_parameters
+_MAX_HESSIAN_PASSES = TUNING.max_hessian_passes
 
 
 class LassoSolver(NamedTuple):
@@ -41,7 +43,8 @@ def update(solver: LassoSolver, problem: Problem, state: State, subset: Subset) 
     """Compute the Hessian at `state`, unless coordinate descent would be faster without it."""
     cost = estimate_hessian_cost(problem, subset, 1, 3.0)  # the free set changes
     hessian, factor, free_set, options, sweep_count, _, _ = solver
-    if cost > _SWEEPS_PER_STEP + 3 * sweep_count and len(state.logits) == 1:
+    max_cost = _SWEEPS_PER_STEP + 3 * sweep_count if len(state.logits) == 1 else _MAX_HESSIAN_PASSES
+    if cost > max_cost or len(subset.positions) > _MAX_EXPLICIT_PARAMETERS:
         return LassoSolver(hessian, factor, free_set[:0], options, sweep_count, NEWTON_CD, 0.0)
     hessian = compute_symmetric_hessian(problem, state, subset)
     return LassoSolver(hessian, factor, free_set[:0], options, sweep_count, NEWTON_CD_GRAM, cost)
@@ -50,12 +53,15 @@ def update(solver: LassoSolver, problem: Problem, state: State, subset: Subset) 
 def compute_direction(
     solver: LassoSolver, problem: Problem, state: State, subset: Subset, value: float, out: Array
 ) -> LassoSolver:
-    """The factor of the free set is reused for as long as that set stays the same."""
+    """The factor of the free set is reused for as long as that set stays the same.
+
+    A multinomial fit has no direction without a Hessian, so the torch solver continues it.
+    """
     positions, size = subset.positions, len(subset.positions)
     hessian, factor, free_set, options, sweep_count, method, refresh_cost = solver
     if method == NEWTON_CD:
         tolerance, may_hand_over = options
-        if may_hand_over and sweep_count >= MAX_SWEEPS:
+        if len(state.logits) > 1 or (may_hand_over and sweep_count >= MAX_SWEEPS):
             fill(out, math.nan)
             return solver
         count = run_coordinate_descent(problem, state, positions, tolerance / 5, out)

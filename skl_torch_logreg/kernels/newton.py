@@ -20,6 +20,7 @@ from .working_set import update_working_set
 
 _FAR_DECREASE = TUNING.far_decrease
 _MAX_BACKTRACKS = 12
+_MAX_PASSES_PER_ITERATION = 3  # a certificate without a direction, one with it, and the step
 
 
 class Workspace(NamedTuple):
@@ -83,9 +84,11 @@ def minimize(
     iteration, stall_count = 0, 0
     needs_full_gradient = not is_continuation
     has_hessian = is_continuation  # on the current working set
-    needs_hessian, needs_selection = False, True
+    needs_hessian, needs_selection, needs_step = False, True, False
     previous_decrease = previous_estimate = 0.0
-    while math.isfinite(value):
+    for _ in range(_MAX_PASSES_PER_ITERATION * (len(values) + 1)):
+        if not math.isfinite(value):
+            break
         if needs_full_gradient:
             correlate(problem, everything, state.residuals, params, gradient)
         if needs_selection:
@@ -100,9 +103,10 @@ def minimize(
         polished = min(target, tolerances.polish * value)
         estimate = compute_gap(problem, state, gradient, subset, loss, 0.0)
         is_last = iteration == len(values) or stall_count > 1
-        uses_direction = always_uses_direction or not (estimate <= target and stall_count == 0)
+        is_promising = estimate <= target and stall_count == 0 and not needs_step
+        uses_direction = always_uses_direction or not is_promising
         decrease = 0.0
-        while uses_direction:
+        for _ in range(2 if uses_direction else 0):
             needs_hessian = needs_hessian or not has_hessian
             if needs_hessian:
                 solver, has_hessian = _update(solver, problem, state, subset), True
@@ -118,18 +122,17 @@ def minimize(
                 break
             needs_hessian = True
         contraction = min(estimate / previous_estimate, 1.0) if previous_estimate > 0.0 else 1.0
-        if is_last or (decrease <= polished and estimate * contraction <= target):
+        is_near = decrease <= polished and estimate * contraction <= target
+        if is_last or (is_near and not needs_step):
             gap, is_outside = _certify(
                 problem, state, workspace, subset, uses_direction, loss, target
             )
             if gap <= target:
                 return solver, subset, has_hessian, iteration, value, gap
-            if is_outside and stall_count < 4:
-                needs_selection, needs_hessian = True, False
-                stall_count += 1 if uses_direction else 0
-                if not is_last:
-                    previous_decrease = previous_estimate = 0.0
-                    continue
+            if is_outside and not is_last:
+                needs_selection, needs_hessian, needs_step = True, False, True
+                previous_decrease = previous_estimate = 0.0
+                continue
         if is_last or not decrease >= 0.0:
             break
         if not uses_direction:
@@ -143,6 +146,7 @@ def minimize(
         value, loss = _backtrack(problem, state, workspace, subset, step_size, value, decrease)
         values[iteration] = value
         iteration += 1
+        needs_step = False
         has_progressed = (
             value < previous_value * (1 - VALUE_ERROR) or decrease < previous_decrease / 2
         )
@@ -178,19 +182,16 @@ def _backtrack(
     positions = subset.positions
     for index in range(len(positions)):
         workspace.origin[index] = state.params[positions[index]]
-    trial_count = 0
-    while True:
+    for trial_count in range(_MAX_BACKTRACKS + 1):
+        step_size = step_size if trial_count < _MAX_BACKTRACKS else 0.0
         for index in range(len(positions)):
             step = step_size * workspace.direction[positions[index]] if step_size > 0.0 else 0.0
             state.params[positions[index]] = workspace.origin[index] + step
         value, loss = evaluate(problem, state, subset)
-        if (
-            step_size == 0.0
-            or value <= initial_value * (1 + VALUE_ERROR) - 0.2 * step_size * decrease
-        ):
-            return value, loss
-        trial_count += 1
-        step_size = 0.4 * step_size if trial_count < _MAX_BACKTRACKS else 0.0
+        if value <= initial_value * (1 + VALUE_ERROR) - 0.2 * step_size * decrease:
+            break
+        step_size *= 0.4
+    return value, loss
 
 
 @subroutine

@@ -29,6 +29,7 @@ from typing import Any
 
 import numpy as np
 
+from ..objective.tuning import TUNING
 from . import scalar_math as xp
 from .columns import compute_column_moments
 from .compilation import kernel, leaf, subroutine
@@ -54,6 +55,7 @@ from .smooth_step import create_smooth_solver
 
 # With terms this large, a logit's rounding error reaches 1e-9.
 _MAX_LOGIT_MAGNITUDE = 1e7
+_MAX_EXPLICIT_PARAMETERS = TUNING.max_kernel_parameters
 
 
 @leaf
@@ -209,6 +211,9 @@ def _fit_path(
         if point == 0 or alphas[point] == 0.0:
             free = select_parameters(origin, 0.0, width)
             is_continuation = False
+        # The certificate factorises the Hessian of these, which more rows must make regular.
+        if len(free.positions) > min(row_count * output_count, _MAX_EXPLICIT_PARAMETERS):
+            return
         if point < start_count:
             copy(path[point], params)
             _convert_from_raw(params, centers, prior)

@@ -11,7 +11,8 @@ class Tuning:
     # Executors
     max_kernel_work: float = 6e5  # above this, the torch solver's threads and subsamples are faster
     repeated_work_factor: float = 4.0  # on `max_kernel_work`, for a batch, a path or a lasso
-    max_kernel_parameters: int = 3000  # in the Hessian of a multinomial or a group lasso
+    max_kernel_parameters: int = 3000  # in an explicit Hessian of a working set
+    max_hessian_passes: float = 1000.0  # a multinomial lasso with a costlier one moves to torch
     fits_before_compiling: int = 25  # single fits in a process with an empty cache
     max_densified_entries: int = 300_000  # a sparse X up to this size takes the dense kernel
     row_space_rows_per_output: int = 150  # up to which X @ X.T costs less than it saves

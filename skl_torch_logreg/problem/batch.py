@@ -28,17 +28,19 @@ class ProblemBatch:
     has_orthogonal_columns: bool = False
 
     @classmethod
-    def from_rows(cls, rows: LocalDataset, class_weight: Any, subsets: Any = None) -> Self:
-        """One problem, or one for each array of row indices in `subsets`."""
+    def from_rows(cls, rows: LocalDataset, class_weight: Any, multipliers: Any = None) -> Self:
+        """One problem, or one for each array of weight multipliers."""
         if class_weight is not None and (totals := rows.compute_class_totals()).any():
             rows = rows.apply_class_weights(
                 compute_class_weights(class_weight, rows.classes, totals)
             )
-        count = 1 if subsets is None else len(subsets)
-        if subsets is None:
+        count = 1 if multipliers is None else len(multipliers)
+        if multipliers is None:
             weights = None if rows.weights is None else rows.weights[None]
         else:
-            weights = np.stack([rows.compute_subset_weights(indices) for indices in subsets])
+            weights = np.stack(
+                [rows.scale_weights(multiplier).weights for multiplier in multipliers]
+            )
         return cls(count, rows.X, rows.labels[None], weights, len(rows.classes), rows.proportions)
 
     @property

@@ -203,10 +203,16 @@ class LocalDataset:
         X = take_rows(self.X, indices)
         return LocalDataset(X, self.labels[indices], weights, self.classes, proportions)
 
-    def compute_subset_weights(self, indices: NDArray[Any]) -> NDArray[Any]:
-        """Return sample weights equivalent to `take(indices)`, without copying X."""
-        counts = np.bincount(indices, minlength=self.shape[0])
-        return counts * (1.0 if self.weights is None else self.weights)
+    def scale_weights(self, multipliers: NDArray[Any]) -> "LocalDataset":
+        weights = multipliers * (1.0 if self.weights is None else self.weights)
+        return replace(self, weights=weights)
+
+    def expand_proportions(self) -> tuple["LocalDataset", NDArray[Any]]:
+        """One weighted row for each nonzero proportion, and the index of each one's source row."""
+        assert self.proportions is not None
+        indices, labels = self.proportions.nonzero()
+        dataset = replace(self.take(indices), labels=labels, proportions=None)
+        return dataset.scale_weights(self.proportions[indices, labels]), indices
 
     def apply_class_weights(self, class_weights: NDArray[Any]) -> "LocalDataset":
         """A row of proportions counts as one row per class, so it is also renormalised."""

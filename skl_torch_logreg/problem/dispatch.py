@@ -76,7 +76,9 @@ def select_executor(shape: Shape, spec: ModelSpecification, device: torch.device
     max_work = TUNING.max_kernel_work * (TUNING.repeated_work_factor if is_iterative else 1)
     if spec.l1_ratio:
         # Without groups, a multinomial working set always has an explicit Hessian.
-        max_support = min(parameter_count, shape.row_count * shape.output_count)
+        max_support = parameter_count
+        if spec.l1_ratio == 1:
+            max_support = min(parameter_count, shape.row_count * shape.output_count)
         is_matrix_free = shape.output_count == 1 or spec.has_groups
         is_tractable = is_matrix_free or max_support <= TUNING.max_kernel_parameters
         is_wide = shape.feature_count > shape.row_count

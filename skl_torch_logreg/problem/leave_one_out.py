@@ -45,23 +45,31 @@ class LeaveOneOut:
     leverages: Tensor
     squared_steps: Tensor  # the squared norm of the parameters' step, in the metric of the Hessian
     unreliable_indices: NDArray[Any]  # of the rows where one step may be far off
+    deleted_fractions: NDArray[Any]  # of each row's weight
 
 
 def estimate_leave_one_out(
-    training_set: TrainingSet, model: Model, probe_count: int, is_for_score: bool = False
+    training_set: TrainingSet,
+    model: Model,
+    probe_count: int,
+    is_for_score: bool = False,
+    deleted_fractions: NDArray[Any] | None = None,
 ) -> LeaveOneOut:
     """One Newton step from `model`, the optimum of `training_set`, which is on the CPU.
 
     `probe_count` applies only if the model is too large for an explicit Hessian. With
     `is_for_score`, each probe deletes a fold of rows. That estimates a mean over the rows more
-    accurately, and each row's leverage and step less accurately.
+    accurately, and each row's leverage and step less accurately. Only a score may have
+    `deleted_fractions`, which delete part of each row's weight.
     """
     if not training_set.is_present.all():
         raise ValueError(
             "Leave-one-out estimates need a positive weight in every class, but all weights are "
             f"zero in class {training_set.rows.classes[~training_set.is_present].tolist()}."
         )
-    quadratic = _create_quadratic_model(training_set, model)
+    if deleted_fractions is None:
+        deleted_fractions = np.ones(training_set.rows.shape[0])
+    quadratic = _create_quadratic_model(training_set, model, torch.from_numpy(deleted_fractions))
     estimate = estimate_fold_deletion if is_for_score else estimate_row_deletion
     changes, leverages = _delete_rows(quadratic) or estimate(quadratic, probe_count)
     logits, loss = quadratic.logits, quadratic.loss
@@ -69,10 +77,14 @@ def estimate_leave_one_out(
     gradients += loss.compute_curvature(logits).multiply(changes.clone())
     squared_steps = (changes * gradients).sum(1).relu_() * training_set.weight_unit
     indices = _select_unreliable_rows(training_set, logits, changes, leverages)
-    return LeaveOneOut(logits, logits + changes, leverages, squared_steps, indices)
+    return LeaveOneOut(
+        logits, logits + changes, leverages, squared_steps, indices, deleted_fractions
+    )
 
 
-def _create_quadratic_model(training_set: TrainingSet, model: Model) -> QuadraticModel:
+def _create_quadratic_model(
+    training_set: TrainingSet, model: Model, deleted_fractions: Tensor
+) -> QuadraticModel:
     objective = training_set.objective.with_dtype(torch.float64)
     data, penalty = cast(LocalData, objective.data), objective.penalty
     params, layout, design = training_set.from_model(model), data.layout, data.shard.design
@@ -97,8 +109,9 @@ def _create_quadratic_model(training_set: TrainingSet, model: Model) -> Quadrati
     )
     if (loss := data.shard.loss).offsets is not None:
         logits += loss.offsets
+    ridge, is_free = to_matrix(penalty.ridge), to_matrix(is_free)
     return QuadraticModel(
-        design, loss, logits, to_matrix(penalty.ridge), to_matrix(is_free), norm_hessian
+        design, loss, logits, deleted_fractions[:, None], ridge, is_free, norm_hessian
     ).drop_fixed_columns()
 
 
@@ -158,12 +171,15 @@ def refit_unreliable_rows(
     refit_count = min(math.ceil(max(budget, min_count)), len(indices))
     # Rows with similar losses, such as duplicates, go to different refits.
     omitted_sets = [indices[start::refit_count] for start in range(refit_count)]
-    subsets = [all_indices, *(np.delete(all_indices, omitted) for omitted in omitted_sets)]
+    subsets = [
+        1 - estimate.deleted_fractions * np.isin(all_indices, omitted)
+        for omitted in ([], *omitted_sets)
+    ]
     (paths,) = solve_paths_in_batches([dataset], [grid], subsets, CPU)
     paths.models[0, 0, 0] = np.column_stack(model)  # the warm start of `complete_path`
     for subset_index, omitted in enumerate(omitted_sets, 1):
         if not paths.is_done[subset_index].all():
-            subset = replace(dataset, weights=dataset.compute_subset_weights(subsets[subset_index]))
+            subset = dataset.scale_weights(subsets[subset_index])
             complete_path(paths, subset_index, subset, grid, CPU, lambda count=1: None)
         refit = paths.models[subset_index, 0, 0]
         logits = compute_logits(take_rows(dataset.X, omitted), refit[:, :-1], CPU).cpu()

@@ -29,6 +29,7 @@ class Grid:
     l1_ratios: NDArray[Any]
     alphas: NDArray[Any]
     max_iter: int
+    min_alpha: float | None = None  # an automatic grid continues at least to this
 
 
 class Paths:
@@ -44,6 +45,12 @@ class Paths:
         # The first failure of each subset.
         self.convergence_failures: list[SolverResult | None] = [None] * n_sets
 
+    def extend(self, other: "Paths") -> None:
+        """Append the alphas of `other`."""
+        for name in ("models", "n_iter", "gaps", "is_done"):
+            setattr(self, name, np.concatenate((getattr(self, name), getattr(other, name)), 2))
+        self.convergence_failures += other.convergence_failures
+
 
 def solve_paths_in_batches(
     datasets: list[LocalDataset],
@@ -53,8 +60,8 @@ def solve_paths_in_batches(
 ) -> list[Paths]:
     """Return each dataset's paths, with the grid points that `solve_batch` certifies.
 
-    The datasets share X, and the grids differ only in `alphas`, the class weights and the prior. A
-    fold's test rows get zero weight.
+    The datasets share X, and the grids differ only in `alphas`, the class weights and the prior.
+    Each of `subsets` multiplies the rows' weights.
     """
     all_paths = [Paths(*pair, len(subsets)) for pair in zip(datasets, grids, strict=True)]
     for group in _group_proportional_grids(grids):

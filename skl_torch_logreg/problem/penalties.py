@@ -49,7 +49,7 @@ def compute_column_penalties(spec: ModelSpecification, layout: Layout) -> NDArra
 def _compute_group_weights(spec: ModelSpecification) -> NDArray[Any] | float:
     """For each feature, the square root of the number of columns in its group."""
     groups = spec.feature_groups
-    return 1.0 if groups is None else np.sqrt(np.bincount(groups))[groups]
+    return 1.0 if groups is None or not spec.has_groups else np.sqrt(np.bincount(groups))[groups]
 
 
 def _get_intercept_factors(spec: ModelSpecification) -> tuple[float, float]:

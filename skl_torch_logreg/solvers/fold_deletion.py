@@ -47,9 +47,9 @@ def _solve_steps(
 
     Twice the decrease of the quadratic is the first-order increase in the deleted rows' loss.
     """
-    dtype = products.dtype
-    rhs = products.multiply_transposed(residuals.to(dtype)[:, None] * is_deleted)
-    row_scales = torch.where(is_deleted, _KEPT_CURVATURE, 1.0).to(dtype)
+    fractions = is_deleted * products.model.deleted_fractions.to(products.dtype)[:, None]
+    rhs = products.multiply_transposed(residuals.to(products.dtype)[:, None] * fractions)
+    row_scales = (1 - fractions).clamp_min_(_KEPT_CURVATURE)
     steps = torch.zeros_like(rhs)
     for state in products.iterate_solutions(rhs, row_scales):
         steps = state.solution.view_as(rhs)

@@ -37,6 +37,7 @@ class QuadraticModel:
     design: Design
     loss: Loss
     logits: Tensor  # (row_count, output_count)
+    deleted_fractions: Tensor  # (row_count, 1), of each row's weight
     ridge: Tensor  # (feature_count + 1, output_count)
     is_free: Tensor  # of the same shape
     norm_hessian: NormHessian | None = None  # of a group lasso, for the flattened parameters
@@ -95,7 +96,8 @@ def _factorize_scaled_rows(design: Design, scales: Tensor) -> Tensor:
 def compute_row_deletion(model: QuadraticModel) -> RowDeletion:
     """Use an explicit Hessian, whose memory is quadratic in the parameter count."""
     (row_count, output_count), root = model.logits.shape, _compute_covariance_root(model)
-    residuals = model.loss.compute_value_and_residual(model.logits)[1]
+    loss = model.loss.with_weights(model.deleted_fractions[:, 0])
+    residuals = loss.compute_value_and_residual(model.logits)[1]
     changes, leverages = torch.empty_like(residuals), residuals.new_empty(row_count)
     identity = torch.eye(output_count, dtype=torch.float64) * (1 + _MIN_COMPLEMENT)
     for rows in split_range(row_count, max(_BLOCK_ENTRIES // root.shape[1], _MIN_BLOCK_ROWS)):
@@ -105,13 +107,13 @@ def compute_row_deletion(model: QuadraticModel) -> RowDeletion:
             continue
         whitened = whitened.unflatten(1, (output_count, -1))
         covariances = whitened @ whitened.mT
-        curvature = model.loss.select_rows(rows).compute_curvature(model.logits[rows])
+        curvature = loss.select_rows(rows).compute_curvature(model.logits[rows])
         hat = torch.stack([curvature.multiply(c.clone()) for c in covariances.unbind(2)], 2)
         adjusted = torch.linalg.solve_ex(identity - hat, residuals[rows, :, None])[0]
         changes[rows] = (covariances @ adjusted)[..., 0]
         leverages[rows] = hat.diagonal(0, 1, 2).sum(1)
     if output_count == 1:  # `changes` holds S
-        hat = model.loss.compute_curvature(model.logits).multiply(changes.clone()).clamp_max_(1.0)
+        hat = loss.compute_curvature(model.logits).multiply(changes.clone()).clamp_max_(1.0)
         changes, leverages = changes * residuals / (identity - hat), hat[:, 0]
     return RowDeletion(changes, leverages)
 
