@@ -18,6 +18,7 @@ from torch import Tensor
 from .estimators.classifier import TorchLogisticClassifier
 from .estimators.convergence import emit_warning, format_list
 from .objective.tolerance import Tolerance
+from .operators.hardware import is_float32_exact
 from .operators.tensors import split_range
 from .operators.threads import limit_threads
 from .problem.adjoint import CPU_CHUNK_ENTRIES, AdjointSystem, create_loss, get_dataset
@@ -49,7 +50,8 @@ def fit_differentiable(
         The classes are its sorted distinct values. Each problem needs a row with a positive weight
         in every class.
     alpha : float, or tensor of shape () or (B,), default=1.0
-        The strength of the ridge, which must be positive.
+        The strength of the ridge, which must be positive. Shape (B,) needs another argument with a
+        problem axis.
     sample_weight : tensor or array-like of shape (n,) or (B, n), default=None
         At a weight of zero, the gradient is the derivative from the right.
     tol : float, default=1e-4
@@ -105,7 +107,8 @@ class _RidgeFit(torch.autograd.Function):
                 "support create_graph=True."
             )
         X, alpha, weights, params = ctx.saved_tensors
-        batch = replace(ctx.batch, X=X.detach())
+        # TF32 and bfloat16 products are too coarse for `tol`. Autograd casts X's gradient back.
+        batch = replace(ctx.batch, X=(X if is_float32_exact(X.device) else X.double()).detach())
         coef_gradient, intercept_gradient = output_gradients
         with limit_threads(), disable_autocast(X.device):
             rhs = torch.cat((coef_gradient, intercept_gradient[..., None]), -1).view(params.shape)

@@ -87,7 +87,7 @@ def adjoint_solver(request, monkeypatch):
         monkeypatch.setattr(adjoint, "_MAX_BATCHED_WORK", 0)
 
 
-@pytest.mark.parametrize("stacked", ["", "Xyaw", "a"])
+@pytest.mark.parametrize("stacked", ["", "Xyaw", "ya"])
 @pytest.mark.parametrize("shape", [(9, 2), (4, 7)])
 @pytest.mark.parametrize("class_count", [2, 3])
 def test_gradcheck_passes_at_default_tolerance(class_count, shape, stacked):

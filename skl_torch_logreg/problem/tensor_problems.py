@@ -43,6 +43,13 @@ class TensorProblems:
             if not (weights.isfinite() & (weights >= 0)).all():
                 raise ValueError("sample_weight must be finite and not negative.")
         count = read_problem_count(counts)
+        if counts.keys() == {"alpha"} and count > 1:
+            raise ValueError(
+                f"alpha has shape ({count},), but X, y and sample_weight describe one problem, "
+                "which takes one alpha. To fit a model for each alpha, give y a problem axis: "
+                f"y.expand({count}, -1). For a penalty for each feature, fit X / alpha.sqrt() "
+                "with alpha=1, and divide coef by alpha.sqrt()."
+            )
         classes, labels = factorize(y.ravel(), y.size)
         try:
             check_classes(classes, y.size, is_ordinal=False)
