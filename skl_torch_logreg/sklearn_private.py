@@ -5,7 +5,7 @@ from copy import copy
 from functools import cache
 from typing import Any, ClassVar
 
-from sklearn import get_config
+from sklearn import config_context, get_config
 from sklearn.base import _fit_context
 from sklearn.callback import CallbackSupportMixin
 from sklearn.callback._callback_support import callback_management_context
@@ -26,6 +26,7 @@ __all__ = [
     "SklearnHooks",
     "StrOptions",
     "bind_class_labels",
+    "copy_metadata_requests",
     "fit_context",
     "get_tuned_positive_label",
     "validate_parameter_constraints",
@@ -89,6 +90,18 @@ class SklearnHooks(CallbackSupportMixin):
             splitter={"split": {}},
             scorer={"score": weights},
         )
+
+
+def copy_metadata_requests(source: Any, target: Any) -> None:
+    """Repeat the `set_*_request` calls of `source` on `target`, for the methods that it has."""
+    if not hasattr(source, "_metadata_request"):
+        return
+    with config_context(enable_metadata_routing=True):
+        for method in ("fit", "partial_fit", "score"):
+            requests = getattr(source._metadata_request, method).requests
+            set_request = getattr(target, f"set_{method}_request", None)
+            if set_request and "sample_weight" in inspect.signature(set_request).parameters:
+                set_request(sample_weight=requests.get("sample_weight"))
 
 
 def get_tuned_positive_label(tuned: Any) -> Any:

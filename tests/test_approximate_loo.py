@@ -132,7 +132,8 @@ def test_attributes_have_one_fold():
     np.testing.assert_array_equal(search.coefs_paths_[0, ..., :-1], search.coef_path_)
     legacy = LogisticRegressionCV(cv="approximate_loo", Cs=3, use_legacy_attributes=True)
     assert legacy.fit(X, y).scores_[1].shape == (1, 3, 1)
-    assert convert_to_sklearn(create_search()).cv is None
+    with pytest.raises(TypeError, match="no equivalent of cv='approximate_loo'"):
+        convert_to_sklearn(create_search())
 
 
 @pytest.mark.parametrize(

@@ -62,7 +62,7 @@ def test_to_sklearn_refits_to_the_same_model(l1_ratio):
 
 @pytest.mark.parametrize(
     "params",
-    [{}, {"C": 10}, {"l1_ratio": 1}, {"l1_ratio": 0.5}, {"solver": "liblinear", "dual": True}],
+    [{}, {"C": 10}, {"l1_ratio": 1}, {"l1_ratio": 0.5}, {"solver": "saga", "dual": True}],
     ids=str,
 )
 def test_to_sklearn_refits_unscaled_data_without_warnings(params):

@@ -22,7 +22,7 @@ from ..objective.links import LogisticLink, MultilabelLink, OneVsRestLink
 from ..problem.spec import ModelSpecification, is_unset
 from ..sklearn_private import Interval, StrOptions
 from .base import LogisticEstimator
-from .conversion import SKLEARN_MAX_ITER, create_sklearn_one_vs_rest
+from .conversion import SKLEARN_MAX_ITER, configure_refit, create_sklearn_one_vs_rest
 from .mirror import MirroredAttribute, get_losses
 
 
@@ -59,6 +59,8 @@ class LogisticCoefficients(LogisticEstimator):
         """A fitted scikit-learn model that predicts the same.
 
         It is a `LogisticRegression`, or a `OneVsRestClassifier` of one for each label or class.
+        A single label gives a `ClassifierChain`. If this model has an option that scikit-learn
+        lacks, such as `bounds`, the result's `fit` raises.
         """
         check_is_fitted(self)
         alpha, l1_ratio = self._get_fitted_penalty()
@@ -75,6 +77,7 @@ class LogisticCoefficients(LogisticEstimator):
             model.feature_names_in_ = self.feature_names_in_.copy()
         model.n_iter_ = np.array([len(get_losses(self))], dtype=np.int32)
         model.solver_ = getattr(self, "solver_", model.solver)
+        configure_refit(self, model)
         if self._get_link() is LogisticLink:
             return model
         is_multilabel = self._get_link() is MultilabelLink
