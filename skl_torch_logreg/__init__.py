@@ -12,6 +12,7 @@ from .estimators.logistic_regression import LogisticRegression
 from .estimators.logistic_regression_cv import LogisticRegressionCV
 from .estimators.many import fit_many
 from .estimators.ordinal import TorchOrdinalClassifier
+from .estimators.updating import update_model
 from .exceptions import SeparationWarning
 from .formula.transformer import Formula
 from .inference.diagnostics.bootstrap_validation import validate_bootstrap
@@ -35,5 +36,6 @@ __all__ = [
     "fit_differentiable",
     "fit_many",
     "summarize",
+    "update_model",
     "validate_bootstrap",
 ]

@@ -4,6 +4,7 @@ from ..lazy_imports import LAZY_MODULES
 
 __lazy_modules__ = LAZY_MODULES
 
+from numbers import Real
 from typing import Any, ClassVar
 
 import numpy as np
@@ -44,7 +45,7 @@ class TorchLogisticClassifier(SingleModelEstimator, LogisticCoefficients):
         The default gives a relative optimality gap of at most 1e-6 (1e-5 in float32). The gap
         scales with `tol**2`, down to rounding error.
     fit_intercept : bool, default=True
-        Whether to add an intercept, which is not penalised.
+        Whether to add an intercept, which by default is not penalised.
     intercept_scaling : float, default=1
         With `solver="liblinear"`, `intercept_ / intercept_scaling` is penalised.
     class_weight : dict or "balanced", default=None
@@ -68,11 +69,16 @@ class TorchLogisticClassifier(SingleModelEstimator, LogisticCoefficients):
         Scales each feature's penalty. Zero leaves a feature unpenalised.
     bounds : (lower, upper) or dict of such pairs by column name, default=None
         Each side is None, a number, one value per feature, or a dict by column name.
-    feature_groups : array-like of shape (n_features,), dict by column name or "terms", default=None
+    feature_groups : array-like, dict or function of a column's name, or "terms", default=None
         Each column's group label. A group's L1 term is `sqrt(n_columns) * norm(coef[:, group])`,
         so its columns enter the model together. "terms" groups by the terms of a `Formula`.
-    prior_coef : array-like of the shape of `coef_`, or dict by column name, default=None
+    prior_coef : array-like of the shape of `coef_`, or dict or function of a name, default=None
         The penalty applies to `coef_ - prior_coef`, and so shrinks towards these values.
+    prior_intercept : array-like of the shape of `intercept_`, default=None
+        With `prior_coef`, the penalty also applies to `intercept_ - prior_intercept`.
+    prior_classes : array-like of shape (n_classes,), default=None
+        The sorted labels that become `classes_`, even if y lacks some. `update_model` sets all
+        three priors.
     firth : bool, default=False
         Firth's bias reduction, for two classes and `alpha=0`.
     lr : float or "auto", default="auto"
@@ -121,6 +127,8 @@ class TorchLogisticClassifier(SingleModelEstimator, LogisticCoefficients):
         **LogisticCoefficients._shared_constraints,
         "solver": [StrOptions(EXACT_SOLVERS | STOCHASTIC_SOLVERS)],
         "firth": ["boolean"],
+        "prior_intercept": ["array-like", Real, None],
+        "prior_classes": ["array-like", None],
         "target_type": [StrOptions({"labels", "multilabel", "proportions"})],
         "multi_class": [StrOptions({"auto", "multinomial", "ovr", "deprecated"})],
     }
@@ -148,6 +156,8 @@ class TorchLogisticClassifier(SingleModelEstimator, LogisticCoefficients):
         bounds: Any = None,
         feature_groups: Any = None,
         prior_coef: Any = None,
+        prior_intercept: Any = None,
+        prior_classes: Any = None,
         firth: bool = False,
         lr: float | str = "auto",
         batch_size: int | str = "auto",
@@ -176,6 +186,8 @@ class TorchLogisticClassifier(SingleModelEstimator, LogisticCoefficients):
         self.bounds = bounds
         self.feature_groups = feature_groups
         self.prior_coef = prior_coef
+        self.prior_intercept = prior_intercept
+        self.prior_classes = prior_classes
         self.firth = firth
         self.lr = lr
         self.batch_size = batch_size
@@ -203,7 +215,9 @@ class TorchLogisticClassifier(SingleModelEstimator, LogisticCoefficients):
             return BinaryLabels.from_indicator_matrix(
                 y, sample_weight, row_count, self.class_weight
             )
-        labels = BinaryLabels.from_class_labels(y, sample_weight, row_count, self.class_weight)
+        labels = BinaryLabels.from_class_labels(
+            y, sample_weight, row_count, self.class_weight, self._get_prior_classes()
+        )
         return labels if len(labels.classes) > 2 else None
 
     def _fit_binary_models(self, X: Any, labels: BinaryLabels) -> None:
@@ -240,6 +254,7 @@ class TorchLogisticClassifier(SingleModelEstimator, LogisticCoefficients):
         return (
             is_single_model
             and uses_base_fit
+            and self.prior_classes is None  # a batch reads its classes from y
             and self.solver in EXACT_SOLVERS
             and not self._has_epoch_hooks()
         )

@@ -7,7 +7,7 @@ __lazy_modules__ = LAZY_MODULES
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any, ClassVar
+from typing import Any, ClassVar, cast
 
 import numpy as np
 import torch
@@ -21,7 +21,7 @@ from ..operators.row_shards import RowShards
 from ..problem.columns import Columns, get_formula_column_names
 from ..problem.dataset import Dataset, LocalDataset
 from ..problem.devices import isolate_torch_modes
-from ..problem.feature_groups import read_feature_groups, validate_group_options
+from ..problem.feature_groups import read_feature_groups, validate_group_options, validate_terms
 from ..problem.features import (
     compute_column_magnitudes,
     has_finite_sum,
@@ -34,7 +34,7 @@ from ..problem.features import (
     to_solver_matrix,
     warn_if_requires_grad,
 )
-from ..problem.prior import add_prior
+from ..problem.prior import add_prior, read_prior_classes, validate_prior_sign
 from ..problem.shard_lists import (
     is_shard_list,
     join_row_values,
@@ -51,6 +51,7 @@ PER_FEATURE_PARAMETERS = ("penalty_factor", "bounds", "feature_groups", "prior_c
 _MODEL_PARAMETERS = (
     *("alpha", "C", "l1_ratio", "penalty", "firth", "class_weight"),
     *("fit_intercept", "intercept_scaling", "solver", "tol", "target_type", "multi_class"),
+    *("prior_intercept", "prior_classes"),
     *PER_FEATURE_PARAMETERS,
 )
 
@@ -89,6 +90,8 @@ class InputMixin(ABC):
         matrix = to_matrix(X, type(self).__name__)
         named_features = X if hasattr(X, "columns") else matrix
         validate_data(self, named_features, reset=reset, skip_check_array=True)
+        if reset:
+            validate_terms(self._get_fit_params().get("feature_groups"), X, self._get_columns())
         return matrix
 
     def _read_shards(self, X: Any, reset: bool) -> Any:
@@ -118,8 +121,8 @@ class InputMixin(ABC):
         sample_weight = join_row_values(X, sample_weight, "sample_weight")
         if self._has_proportions():
             matrix = read_matrix(require_in_process(X, "target_type='proportions'"), reset)
-            return LocalDataset.from_proportions(matrix, y, sample_weight)
-        if is_dask(X):
+            dataset = LocalDataset.from_proportions(matrix, y, sample_weight)
+        elif is_dask(X):
             from .. import distributed
 
             self._read_features(distributed.create_placeholder_row(X), reset)
@@ -127,7 +130,17 @@ class InputMixin(ABC):
         else:
             dataset = LocalDataset.read(read_matrix(X, reset), y, sample_weight)
         check_classes(dataset.classes, dataset.shape[0], self._is_ordinal)
+        classes = self._get_prior_classes()
+        if classes is not None and not np.array_equal(classes, dataset.classes):
+            require_in_process(X, "A y whose labels differ from prior_classes")
+            dataset = cast(LocalDataset, dataset).with_classes(classes)
+        if reset and not self._is_ordinal:
+            validate_prior_sign(self._get_fit_params().get("prior_coef"), y, dataset.classes)
         return dataset
+
+    def _get_prior_classes(self) -> NDArray[Any] | None:
+        argument = self._get_fit_params().get("prior_classes")
+        return None if argument is None else read_prior_classes(argument)
 
     def _get_columns(self) -> Columns:
         """A model with manually assigned coefficients has no `n_features_in_`."""
@@ -156,7 +169,7 @@ class InputMixin(ABC):
             tol=params["tol"],
             **spec_fields,
         )
-        spec = add_prior(spec, params.get("prior_coef"), columns)
+        spec = add_prior(spec, params.get("prior_coef"), params.get("prior_intercept"), columns)
         validate_group_options(spec, columns, self._is_multinomial())
         return spec
 

@@ -17,6 +17,7 @@ from ..problem.targets import (
     check_classes,
     compute_class_weights,
     factorize,
+    find_class_indices,
     read_indicators,
     read_weights,
     require_positive_weight,
@@ -43,13 +44,22 @@ class BinaryLabels:
 
     @classmethod
     def from_class_labels(
-        cls, y: Any, sample_weight: Any, row_count: int, class_weight: Any
+        cls,
+        y: Any,
+        sample_weight: Any,
+        row_count: int,
+        class_weight: Any,
+        prior_classes: NDArray[Any] | None,
     ) -> Self:
         """As in scikit-learn, "balanced" applies per binary problem, and a dict per class."""
         warn_if_requires_grad(sample_weight=sample_weight)
         (classes, labels), weights = factorize(y, row_count), read_weights(sample_weight, row_count)
         check_classes(classes, row_count, is_ordinal=False)
-        indicators = csr_array((np.ones(row_count, np.uint8), (labels, np.arange(row_count))))
+        if prior_classes is not None:
+            labels = find_class_indices(classes, prior_classes)[labels]
+            classes = prior_classes
+        entries = np.ones(row_count, np.uint8), (labels, np.arange(row_count))
+        indicators = csr_array(entries, (len(classes), row_count))
         if class_weight == "balanced":
             return cls(classes, indicators, weights, class_weight)
         class_weights = compute_class_weights(class_weight, classes, np.bincount(labels, weights))
@@ -81,35 +91,46 @@ def fit_binary_models(
 ) -> dict[str, Any]:
     """The estimator's fitted attributes, from a model for each label.
 
-    A label that is constant over the rows is not fitted. Its probability is exactly one or zero.
+    Without `prior_intercept`, a label that is constant over the rows is not fitted. Its probability
+    is exactly one or zero.
     """
     indicators, weights = labels.indicators, labels.weights
-    nonconstant_labels, has_positives = labels.find_nonconstant_labels()
+    fitted_labels, has_positives = labels.find_nonconstant_labels()
     binary_template = clone(estimator).set_params(
-        target_type="labels", multi_class="auto", class_weight=labels.class_weight, prior_coef=None
+        target_type="labels",
+        multi_class="auto",
+        class_weight=labels.class_weight,
+        prior_coef=None,
+        prior_intercept=None,
+        prior_classes=None,
     )
     coef, intercept = create_constant_models(estimator, X, has_positives)
-    priors = estimator._create_base_spec().prior_coef
-    stack = Stack(
-        X,
-        indicators[nonconstant_labels],
-        weights,
-        has_stacked_y=True,
-        count=len(nonconstant_labels),
-    )
-    problem_kind = "label" if estimator.target_type == "multilabel" else "class"
-    fitter = MultiProblemFitter(
-        binary_template,
-        stack,
-        problem_kind,
-        lambda k: str(estimator.classes_[nonconstant_labels[k]]),
-        None if priors is None else priors[nonconstant_labels],
-    )
-    models = fitter.run(
-        starts=None if starts is None else starts[nonconstant_labels], allows_failures=False
-    )
+    spec = estimator._create_batch_spec()
+    if spec.prior_intercept is None:
+        stack = Stack(
+            X, indicators[fitted_labels], weights, has_stacked_y=True, count=len(fitted_labels)
+        )
+        fitter = MultiProblemFitter(
+            binary_template,
+            stack,
+            "label" if estimator.target_type == "multilabel" else "class",
+            lambda k: str(estimator.classes_[fitted_labels[k]]),
+            None if spec.prior_coef is None else spec.prior_coef[fitted_labels],
+        )
+        models = fitter.run(
+            starts=None if starts is None else starts[fitted_labels], allows_failures=False
+        )
+    else:
+        fitted_labels = np.arange(len(coef))
+        binary_template.set_params(prior_classes=[0, 1], verbose=0)
+        models = [
+            clone(binary_template)
+            .set_params(prior_coef=spec.prior_coef[label], prior_intercept=prior_intercept)
+            .fit(X, labels.get_column(label), weights)
+            for label, prior_intercept in enumerate(spec.prior_intercept)
+        ]
     n_iter = np.zeros(len(coef), np.int32)
-    for label, model in zip(nonconstant_labels, models, strict=True):
+    for label, model in zip(fitted_labels, models, strict=True):
         coef[label], intercept[label] = model.coef_[0], model.intercept_[0]
         n_iter[label] = model.n_iter_[0]
     return {

@@ -45,7 +45,7 @@ class Columns:
         return f"x{column}" if self.known_names is None else str(self.known_names[column])
 
     def read_values(self, argument: Any, parameter_name: str, default: float) -> NDArray[Any]:
-        """Expand a scalar, sequence or mapping to a float per column. None becomes `default`."""
+        """Expand a scalar, sequence, mapping or function to floats. None becomes `default`."""
         argument = self.expand_names(argument, parameter_name)
         try:
             entries = np.asarray(to_host(argument))
@@ -63,6 +63,8 @@ class Columns:
 
     def expand_names(self, argument: Any, parameter_name: str) -> Any:
         """Convert values by name to a list with an entry for each column. Others are unchanged."""
+        if callable(argument):
+            return list(map(argument, self._require_names(f"A function as {parameter_name}")))
         if hasattr(argument, "to_dict") and all(isinstance(key, str) for key in argument.keys()):  # noqa: SIM118
             argument = argument.to_dict()  # match a pandas Series by label, not by position
         is_mapping = isinstance(argument, Mapping)
@@ -70,9 +72,12 @@ class Columns:
 
     def get_terms(self, purpose: str) -> list[str]:
         """Each column's name, without suffixes such as `[Black]`."""
+        return [_FACTOR_PATTERN.sub(r"\1", name) for name in self._require_names(purpose)]
+
+    def _require_names(self, purpose: str) -> NDArray[Any]:
         if self.known_names is None:
             raise ValueError(f"{purpose} needs the names of the columns. {_NO_NAMES_HINT}")
-        return [_FACTOR_PATTERN.sub(r"\1", name) for name in self.known_names]
+        return self.known_names
 
     def _expand_mapping(self, mapping: Mapping[Any, Any], parameter_name: str) -> list[Any]:
         """Return each column's value in `mapping`, or None. A column's key overrides its term's."""
@@ -88,7 +93,8 @@ class Columns:
             hint = (
                 _NO_NAMES_HINT
                 if self.known_names is None
-                else f"The columns of X start with {self.keys[:10]}."
+                else f"The columns of X start with {self.keys[:10]}. If they vary between folds, "
+                "pass a function of the column's name, such as the dict's get method."
             )
             raise ValueError(f"{parameter_name} names columns that are not in X: {unknown}. {hint}")
         values = {index: mapping[key] for key, indices in term_indices.items() for index in indices}

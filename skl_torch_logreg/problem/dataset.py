@@ -30,7 +30,13 @@ from ..operators.shard import Shard
 from ..operators.tensors import as_tensor
 from .features import compute_column_magnitudes, require_in_process, to_solver_matrix
 from .shard_lists import raise_shards_unsupported
-from .targets import compute_off_label_mass, factorize, read_proportions, read_weights
+from .targets import (
+    compute_off_label_mass,
+    factorize,
+    find_class_indices,
+    read_proportions,
+    read_weights,
+)
 
 
 @dataclass
@@ -242,10 +248,7 @@ class LocalDataset:
             raise ValueError(
                 f"y has proportions for {len(self.classes)} classes, not for {classes}."
             )
-        class_indices = {label: index for index, label in enumerate(classes.tolist())}
-        if unknown := [label for label in self.classes.tolist() if label not in class_indices]:
-            raise ValueError(f"y has labels that are not in classes: {unknown}.")
-        labels = np.array([class_indices[label] for label in self.classes.tolist()])[self.labels]
+        labels = find_class_indices(self.classes, classes)[self.labels]
         return replace(self, labels=labels, classes=classes)
 
     def drop_empty_columns(self, n_outputs: int) -> tuple["LocalDataset", NDArray[Any] | None]:

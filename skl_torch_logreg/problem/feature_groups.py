@@ -1,10 +1,12 @@
 """Reading `feature_groups`, and checking that the other parameters suit it."""
 
 from collections.abc import Hashable
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+from sklearn.utils import _safe_indexing
 
 from ..lazy_imports import to_host
 from .columns import Columns
@@ -50,6 +52,36 @@ def _read_labels(argument: Any, columns: Columns) -> list[Any]:
                 "label. Use a number or a string, or None for a column that is in no group."
             )
     return list(labels)
+
+
+def validate_terms(argument: Any, X: Any, columns: Columns) -> None:
+    """Raise if "terms" would miss the groups of a data frame that no `Formula` has named."""
+    if not (isinstance(argument, str) and argument == _TERMS) or (names := columns.names) is None:
+        return
+    hint = (
+        "Pass a function from a column's name to its group, such as "
+        "`lambda name: name.rpartition('_')[0] or name`, or encode the columns with Formula."
+    )
+    has_no_level = names == columns.get_terms(_TERMS)
+    if has_no_level.all():
+        raise ValueError(
+            f"feature_groups={_TERMS!r} would group no columns, since it needs names such as "
+            f"'race[Black]', but those of X start with {columns.keys[:5]}. {hint}"
+        )
+    for index, pair in enumerate(pairwise(names)):
+        has_same_prefix = pair[0].partition("_")[:2] == pair[1].partition("_")[:2]
+        is_candidate = has_same_prefix and has_no_level[index : index + 2].any()
+        if is_candidate and _are_exclusive_indicators(X, [index, index + 1]):
+            raise ValueError(
+                f"feature_groups={_TERMS!r} would not group the one-hot columns {pair}. {hint}"
+            )
+
+
+def _are_exclusive_indicators(X: Any, indices: list[int]) -> bool:
+    """Whether each column has two values, and no row has the higher value in all of them."""
+    values = np.asarray(_safe_indexing(X, indices, axis=1), float)
+    is_high = values == values.max(0)
+    return bool((is_high != (values == values.min(0))).all() and not is_high.all(1).any())
 
 
 def _is_label(value: Any) -> bool:

@@ -142,7 +142,7 @@ def _convert_groups(spec: ModelSpecification, layout: Layout) -> tuple[NDArray[A
 def _convert_prior(spec: ModelSpecification, is_float32: bool) -> NDArray[Any]:
     if (prior := round_prior(spec, is_float32)) is None:
         return np.empty(0)
-    return np.pad(prior, ((0, 0), (0, int(spec.fit_intercept)))).ravel()
+    return (prior if spec.fit_intercept else prior[:, :-1]).ravel()
 
 
 def _convert_to_sparse(X: Any, has_intercept: bool, may_center: bool) -> tuple[Any, ...] | None:

@@ -27,6 +27,7 @@ class ModelSpecification:
     bounds: tuple[NDArray[Any], NDArray[Any]] | None = None
     feature_groups: NDArray[Any] | None = None  # each feature's group, numbered from zero
     prior_coef: NDArray[Any] | None = None  # (n_outputs, n_features), zero where unpenalised
+    prior_intercept: NDArray[Any] | None = None  # (n_outputs,); needs prior_coef and a scaling
     fit_intercept: bool = True
     intercept_scaling: float | None = None  # if given, intercept / this is penalised
     class_weight: Any = None

@@ -1,5 +1,6 @@
 """Data prepared for the solvers, and conversion between solver parameters and a `Model`."""
 
+import math
 from copy import copy
 from dataclasses import replace
 from functools import cached_property
@@ -80,24 +81,21 @@ class TrainingSet:
             self.data = rows.to_data(shard_factory)
         center = self.data.center
         self._centering = Centering(layout, None if center is None else center[:, None])
-        self._prior_coef = self._validate_prior()
+        self._prior_coef: Tensor | None = None
         self.prior: Tensor | None = None  # the solver's parameters are the differences from it
-        if self._prior_coef is not None:
-            self._apply_prior(self._prior_coef)
+        if (prior := round_prior(spec, self.rows.is_float32)) is not None:
+            self._apply_prior(prior)
         self.objective = self._create_objective()
 
-    def _validate_prior(self) -> Tensor | None:
-        if (prior := round_prior(self.spec, self.rows.is_float32)) is None:
-            return None
-        class_count = len(self.is_present)
-        validate_prior_rows(prior, 1 if class_count == 2 or self.is_ordinal else class_count)
-        return torch.tensor(prior, device=self.device)
-
     @torch.inference_mode()
-    def _apply_prior(self, prior_coef: Tensor) -> None:
+    def _apply_prior(self, prior: NDArray[Any]) -> None:
         """Its logits become offsets. A free intercept absorbs their mean, as in a null model."""
         layout = self.data.layout
-        intercepts = prior_coef.new_zeros(layout.n_intercepts)
+        class_count = len(self.is_present)
+        output_count = 1 if class_count == 2 or self.is_ordinal else class_count
+        validate_prior_rows(prior[:, :-1], output_count)
+        prior_coef = self._prior_coef = torch.tensor(prior[:, :-1], device=self.device)
+        intercepts = torch.tensor(np.resize(prior[:, -1], layout.n_intercepts), device=self.device)
         self.prior = layout.join(self._select_solver_coef(prior_coef), intercepts).clone()
         if self.spec.has_free_intercept:
             total_weight = self.rows.shape[0] * self.mean_weight / self.weight_unit
@@ -129,6 +127,8 @@ class TrainingSet:
         self.mean_weight = float(totals.sum()) / rows.shape[0]
         # Firth's prior has a fixed strength, so the sample weights must not be rescaled.
         self.weight_unit = 1.0 if is_chunk or self.spec.firth else self.mean_weight
+        if self.spec.prior_intercept is not None:  # it keeps a class without rows in the model
+            totals = np.maximum(totals, math.ulp(1.0) * self.mean_weight)
         return totals + self.mean_weight * is_chunk
 
     def _require_memory(self, layout: Layout) -> None:
@@ -186,6 +186,8 @@ class TrainingSet:
         is_shifted |= self.data.center is not None or self.prior is not None
         is_rounded = self.dtype == torch.float32 or is_shifted
         tolerance = self.create_tolerance(self.spec)
+        if start is None and self.spec.prior_intercept is not None:
+            start = self.compute_initial_params(None)  # the prior
         return Solver(self.objective, tolerance, start, round_trip if is_rounded else None)
 
     def compute_initial_params(self, start: Model | None) -> Tensor:
