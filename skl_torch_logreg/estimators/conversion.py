@@ -36,6 +36,7 @@ _UNSUPPORTED_TEMPLATE_VALUES = (
     ("Cs", "auto"),
     ("refit", "1se"),
     ("cv", "approximate_loo"),
+    ("weight_type", "frequency"),
 )
 
 

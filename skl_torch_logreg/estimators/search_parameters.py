@@ -53,10 +53,10 @@ SHARED_PARAMETERS_DOC = """\
         Scales each feature's penalty. Zero leaves a feature unpenalised.
     bounds : (lower, upper) or dict of such pairs by column name, default=None
         Limits on the coefficients. Each side is None, a number, or one value for each feature.
-    feature_groups : array-like of shape (n_features,), dict by column name or "terms", default=None
+    feature_groups : array-like, dict or function of a column's name, or "terms", default=None
         Each column's group label. A group's L1 term is `sqrt(n_columns) * norm(coef[:, group])`,
         so its columns enter the model together. "terms" groups by the terms of a `Formula`.
-    prior_coef : array-like of the shape of `coef_`, or dict by column name, default=None
+    prior_coef : array-like of the shape of `coef_`, or dict or function of a name, default=None
         The penalty applies to `coef_ - prior_coef`, and so shrinks towards these values.
     target_type : {"labels", "multilabel", "proportions"}, default="labels"
         "multilabel" is a matrix of 0 and 1, and selects a penalty for each column.
