@@ -8,6 +8,7 @@ from .covariance.factored_matrix import HypothesisTest
 from .reporting import frame_metadata, latex, text_and_html
 from .results import hypothesis_tests
 from .results.estimates import Estimates, NamedTests
+from .serialization import restore_summary, serialize_summary
 
 
 class Summary(Estimates):
@@ -192,6 +193,12 @@ class Summary(Estimates):
         if self._predictor.family != "multinomial":
             return _import_pandas().Index(self.terms, name="term")
         return _import_pandas().MultiIndex.from_tuples(self.terms, names=["class", "term"])
+
+    def __getstate__(self) -> dict[str, Any]:
+        return serialize_summary(vars(self))
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(restore_summary(state))
 
     def __repr__(self) -> str:
         return text_and_html.render_text(self)
