@@ -11,6 +11,8 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
+from ..problem.frames import get_arrow_array, get_categorical_type
+
 _MAX_EXACT_INTEGER = 2**53
 _MAX_NUMERIC_TEXT_LEVELS = 20  # of a valid category such as "0", "1", "2" and "3 or more"
 _NUMERIC_TYPE_NAMES = ("integer", "floating", "mixed-integer-float", "decimal")
@@ -93,21 +95,29 @@ class Table(Mapping[str, Any]):
         label, *duplicates = self._labels_by_name[name]
         if duplicates:
             raise ValueError(f"X has more than one column named {name!r}.")
-        column = self._frame[label]
-        if isinstance(column, pd.Series):
-            return column.reset_index(drop=True)
-        if column.dtype == narwhals.Enum:
-            levels = column.to_native().dtype.categories.to_list()
-            return pd.Series(pd.Categorical(column.to_numpy(), levels))
-        return pd.Series(column.to_numpy())
+        return convert_column(narwhals.to_native(self._frame[label], pass_through=True))
+
+
+def convert_column(column: Any) -> Any:
+    """Convert a pandas, polars or pyarrow column to a Series with a NumPy or pandas dtype."""
+    if (array := get_arrow_array(column)) is not None:
+        series = array.to_pandas()
+    elif isinstance(column, pd.Series):
+        series = column.reset_index(drop=True)
+    else:
+        series = pd.Series(column.to_numpy())
+    is_converted = array is not None or not isinstance(column, pd.Series)
+    if is_converted and (categorical_type := get_categorical_type(column)):
+        return pd.Series(pd.Categorical(series, categorical_type.levels))
+    if series.dtype != object:
+        return series
+    is_numeric = pd.api.types.infer_dtype(series) in _NUMERIC_TYPE_NAMES
+    return pd.to_numeric(series) if is_numeric else series.infer_objects()
 
 
 def _normalize_column(column: Any) -> Any:
     hint = "Impute it, or drop these rows from X and y."
     validate_rows(column, pd.isna(column.array), "a missing value", hint)
-    if column.dtype == object:
-        is_numeric = pd.api.types.infer_dtype(column) in _NUMERIC_TYPE_NAMES
-        column = pd.to_numeric(column) if is_numeric else column.infer_objects()
     if column.dtype.kind == "b":
         return column.astype(bool)
     if column.dtype.kind in "iuf":

@@ -11,6 +11,7 @@ from sklearn.model_selection import FixedThresholdClassifier
 from sklearn.utils.validation import check_consistent_length, check_is_fitted, column_or_1d
 
 from ..lazy_imports import to_host
+from ..problem.frames import get_column_names
 from ..sklearn_private import get_tuned_positive_label
 from .axes import REFERENCE_LINE_STYLE, escape_mathtext, resolve_axes
 from .meta_estimators import THRESHOLD_CLASSIFIERS, iterate_nested_estimators
@@ -190,7 +191,7 @@ def _select_x_axis(X: Any, logits: NDArray[Any]) -> dict[str, Any]:
         slope = centered @ (logits - logits[0]) / (centered @ centered)
         intercept = logits.mean() - slope * x.mean()
         if np.abs(slope * x + intercept - logits).max() <= _TOLERANCE * np.abs(logits).max():
-            name = next(iter(getattr(X, "columns", ["Feature"])))
+            name = (get_column_names(X) or ["Feature"])[0]
             return {"x": x, "slope": slope, "intercept": intercept, "x_name": name}
     return {"x": logits}
 

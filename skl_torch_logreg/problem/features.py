@@ -13,6 +13,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from scipy.sparse import coo_array, csr_array, csr_matrix, issparse
+from sklearn.utils import _safe_indexing
 from sklearn.utils.validation import check_array
 from torch import Tensor
 
@@ -22,6 +23,7 @@ from ..operators.row_shards import RowShards
 from ..operators.tensors import as_tensor, split_range
 from .columns import Columns
 from .fallback import must_avoid_gpu, record_gpu_use
+from .frames import get_column_names
 from .shard_lists import reject_data_loader
 
 _PACKAGE_DIRECTORY = str(Path(__file__).parents[1])
@@ -130,8 +132,8 @@ def _convert_tensor(X: Tensor, estimator_name: str | None) -> Matrix | NDArray[A
 
 
 def _validate_numeric_columns(X: Any, error: Exception) -> None:
-    if hasattr(X, "columns"):
-        columns = ((name, X[[name]]) for name in X.columns)
+    if (names := get_column_names(X)) is not None:
+        columns = ((name, _safe_indexing(X, [index], axis=1)) for index, name in enumerate(names))
     elif "could not convert string" in str(error) and np.ndim(X) == 2:
         columns = enumerate(np.asarray(X).T[:, :, None])  # type: ignore[assignment]
     else:

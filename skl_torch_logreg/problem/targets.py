@@ -12,6 +12,7 @@ from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import assert_all_finite, check_array, column_or_1d
 
 from ..lazy_imports import to_host
+from .frames import get_categorical_type
 
 MAX_SPARSE_CLASSES = 10_000  # with more, and under two rows each, y is rejected as an ID column
 _MAX_LINEAR_SCAN_CLASSES = 4
@@ -243,10 +244,9 @@ def compute_class_weights(
 
 
 def get_category_order(y: Any) -> Any:
-    """The levels of an ordered pandas Categorical or a polars Enum, which may be in a frame."""
-    dtype = y.dtype if hasattr(y, "dtype") else next(iter(getattr(y, "dtypes", ())), None)
-    is_ordered = getattr(dtype, "ordered", type(dtype).__name__ == "Enum")
-    return getattr(dtype, "categories", None) if is_ordered else None
+    """The levels of `y` if it has an ordered categorical dtype, and otherwise None."""
+    categorical_type = get_categorical_type(y)
+    return categorical_type.levels if categorical_type and categorical_type.is_ordered else None
 
 
 def compute_class_ranks(classes: NDArray[Any], order: Any) -> NDArray[Any]:

@@ -10,6 +10,7 @@ from sklearn.utils import _safe_indexing, indexable
 
 from ...lazy_imports import to_host
 from ...problem.dataset import LocalDataset
+from ...problem.frames import get_column_names
 
 
 @dataclass
@@ -163,8 +164,8 @@ def _split_clusterings(groups: Any, row_count: int) -> list[Any]:
         return []
     if isinstance(groups, tuple | list) and len(groups) == 2 < row_count:
         return list(groups)
-    if hasattr(groups, "columns") and len(groups.columns) <= 2:
-        return [groups[name] for name in groups.columns]
+    if (names := get_column_names(groups)) and len(names) <= 2:
+        return [groups[name] for name in names]
     labels = np.asarray(to_host(groups))
     return list(labels.T) if labels.shape in ((row_count, 1), (row_count, 2)) else [labels]
 

@@ -4,11 +4,13 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+import narwhals.stable.v1 as narwhals
 import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 from scipy import sparse
 
+from ...formula.columns import convert_column
 from ...formula.transformer import Formula
 from ...lazy_imports import to_host
 from ..preprocessing.feature_lineage import get_input_names
@@ -42,11 +44,9 @@ class PipelineCounterfactuals:
     def get_column(self, name: str) -> Any:
         X = self._X
         column_index = self._column_indices[name]
-        return (
-            X.iloc[:, column_index]
-            if isinstance(X, pd.DataFrame)
-            else pd.Series(np.asarray(X[:, column_index]))
-        )
+        if isinstance(X, np.ndarray):
+            return convert_column(pd.Series(X[:, column_index]))
+        return convert_column(X.iloc[:, column_index] if isinstance(X, pd.DataFrame) else X[name])
 
     def find_dependent_features(self, name: str) -> DependentFeatures:
         all_indices = np.arange(self.features.shape[1])
@@ -65,9 +65,11 @@ class PipelineCounterfactuals:
         elif isinstance(X, np.ndarray):
             X = X.astype(float if X.dtype.kind in "biuf" else object)
             X[:, column_index] = values
-        else:  # polars
-            series = type(X[name])(name, values.tolist() if values.dtype == object else values)
-            X = X.with_columns(series)
+        else:
+            frame = narwhals.from_native(X, eager_only=True)
+            values = values.tolist() if values.dtype == object else values
+            series = narwhals.new_series(name, values, backend=frame.implementation)
+            X = frame.with_columns(series).to_native()
         return X
 
 

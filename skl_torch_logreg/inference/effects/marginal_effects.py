@@ -237,8 +237,6 @@ def _find_levels(column: Any, name: str, encoded_levels: list[Any] | None) -> li
         return [0, 1] if is_binary else None
     if column.dtype.kind == "b":
         return [False, True]
-    if pd.api.types.is_numeric_dtype(inferred_column := column.infer_objects()):
-        return _find_levels(inferred_column, name, encoded_levels)
     levels = list(column.dropna().drop_duplicates().sort_values())
     if not 2 <= len(levels) <= _MAX_UNENCODED_LEVELS:
         raise ValueError(

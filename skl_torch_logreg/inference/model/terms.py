@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy import sparse
 
+from ...problem.frames import get_categorical_type
 from .fit import Fit
 
 
@@ -17,33 +18,31 @@ class ClassOrder:
 
     @classmethod
     def resolve(cls, fit: Fit, y: Any, reference: Any) -> Self:
-        """Follow the categories of `y` if its dtype declares any, and otherwise `classes_`."""
         if fit.family == "ordinal":
             if reference is not None:
                 raise ValueError(
                     "reference is for binary and multinomial models, but this one is ordinal."
                 )
             return cls(fit.classes, None)
-        labels = fit.classes
-        if fit.dataset.proportions is None and (categories := _get_categories(y)):
-            labels = sorted(labels, key=categories.index)
+        return cls.from_classes(
+            fit.classes, y if fit.dataset.proportions is None else None, reference
+        )
+
+    @classmethod
+    def from_classes(cls, labels: list[Any], y: Any, reference: Any) -> Self:
+        """Follow the categories of `y` if its dtype declares any, and otherwise `labels`."""
+        if categorical_type := get_categorical_type(y):
+            labels = sorted(labels, key=categorical_type.levels.index)
         if reference is not None and reference not in labels:
             raise ValueError(f"reference must be one of the classes {labels}. Got {reference!r}.")
         index = 0 if reference is None else labels.index(reference)
-        if fit.family == "binary":
+        if len(labels) == 2:
             return cls([labels[index], labels[1 - index]], labels[index])
         return cls(labels, labels[index])
 
     @property
     def modelled_classes(self) -> list[Any]:
         return [label for label in self.labels if label != self.reference]
-
-
-def _get_categories(y: Any) -> list[Any]:
-    """The categories of a pandas Categorical or a polars Enum, which may be a frame's column."""
-    dtype: Any = y.dtype if hasattr(y, "dtype") else next(iter(getattr(y, "dtypes", ())), None)
-    declares_order = type(dtype).__name__ in ("CategoricalDtype", "Enum")
-    return list(dtype.categories) if declares_order else []
 
 
 @dataclass

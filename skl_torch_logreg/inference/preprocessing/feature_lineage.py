@@ -12,6 +12,7 @@ from sklearn.preprocessing import OneHotEncoder, OrdinalEncoder
 
 from ...formula.transformer import Formula
 from ...problem.columns import Columns
+from ...problem.frames import get_categorical_type, get_column_names
 
 
 @dataclass(frozen=True)
@@ -146,10 +147,9 @@ def get_feature_names(transformers: list[Any], estimator: Any) -> list[str]:
 def get_input_names(X: Any, steps: list[Any]) -> list[str]:
     """Return the column names that the first step uses. A list of documents has none."""
     accepts_any_name = bool(steps) and isinstance(steps[0], Formula)
-    if hasattr(X, "columns") and (
-        accepts_any_name or all(isinstance(column, str) for column in X.columns)
-    ):
-        return list(map(str, X.columns))
+    labels = get_column_names(X)
+    if labels is not None and (accepts_any_name or all(isinstance(label, str) for label in labels)):
+        return list(map(str, labels))
     shape = X.shape if hasattr(X, "shape") else (len(X), *np.shape(X[0]))
     return [f"x{column}" for column in range(shape[1] if len(shape) == 2 else 0)]
 
@@ -206,9 +206,10 @@ def validate_categories(X: Any, lineage: Lineage) -> None:
         for feature in lineage.features
         if feature.name.rpartition("__")[2] == feature.group
     }
-    for name, dtype in zip(lineage.inputs, getattr(X, "dtypes", ()), strict=False):
-        is_unordered = getattr(dtype, "ordered", None) is False and len(dtype.categories) > 2
-        if is_unordered and name in unencoded_columns and name not in lineage.levels:
+    for name, label in zip(lineage.inputs, get_column_names(X) or (), strict=False):
+        is_unencoded = name in unencoded_columns and name not in lineage.levels
+        dtype = get_categorical_type(X[label]) if is_unencoded else None
+        if dtype and not dtype.is_ordered and len(dtype.levels) > 2:
             raise ValueError(
                 f"Column {name!r} is an unordered category, but the model read its levels as "
                 "numbers and fitted one slope. Encode it with Formula or OneHotEncoder, or "

@@ -18,6 +18,7 @@ from ...problem.features import (
     require_in_process,
     to_matrix,
 )
+from ...problem.frames import get_column_names
 from ..covariance.factored_matrix import Covariance
 from ..model.fit import Fit
 from ..model.terms import ClassOrder, Terms
@@ -76,8 +77,8 @@ class Predictor:
             self.transformers, require_in_process(X, "A summary"), self.columns
         )
         names = self.columns.names
-        actual_names = getattr(features, "columns", None)
-        if names is not None and actual_names is not None and list(actual_names) != list(names):
+        actual_names = get_column_names(features)
+        if names is not None and actual_names is not None and actual_names != list(names):
             raise ValueError(f"X must have the columns {list(names)[:20]}, in that order.")
         features = to_host(to_matrix(features)).astype(float, copy=False)
         if features.shape[1] != self.columns.count:
