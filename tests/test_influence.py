@@ -7,7 +7,6 @@ from scipy.linalg import block_diag
 from scipy.sparse import csr_array
 from scipy.special import softmax
 from sklearn.datasets import make_classification
-from sklearn.feature_selection import SelectKBest
 from sklearn.linear_model import LogisticRegression
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
@@ -153,7 +152,6 @@ def test_randomized_estimate_agrees_with_explicit_hessian(
         (TorchOrdinalClassifier(), "not an ordinal"),
         (TorchLogisticClassifier(alpha=0, firth=True), "firth=True"),
         (LogisticRegression(), "compute_influence takes an estimator from skl_torch_logreg"),
-        (make_pipeline(SelectKBest(k=1), TorchLogisticClassifier()), "learns from y"),
     ],
 )
 def test_unsupported_models_raise(model, message):

@@ -53,9 +53,9 @@ def test_binary(name):
     assert_matches_r(summary.std_err, f"binary_se_{name}")
     covariances = summary.cov_params()[["school[college]", "log(income)"]]
     assert_matches_r(covariances, f"binary_cov_{name}", atol=1e-7)
-    tests = summary.term_tests().loc[["school", "bs(age, df=4)", "school:reader"]]
+    tests = [summary.wald_test(term) for term in ("school", "bs(age, df=4)", "school:reader")]
     assert_matches_r(tests, f"binary_wald_{name}")
-    assert_allclose(summary.wald_test("school"), tests.iloc[0])
+    assert_allclose(summary.term_tests().loc[["bs(age, df=4)", "school:reader"]], tests[1:])
     effects = summary.marginal_effects(VOTERS).loc[["age", "income", "reader", "school"]]
     assert_matches_r(effects[["effect", "std_err"]], f"binary_slopes_{name}", rtol=1e-3)
     contrasts = ["slope", "slope", "1 - 0", "college - basic", "degree - basic"]

@@ -174,7 +174,7 @@ def test_no_residual_degrees_of_freedom(outcome, estimator_type, cluster_count):
     summary = summarize_survey(outcome, estimator_type, groups=VOTERS.index % cluster_count)
     assert summary.residual_df == 0
     assert np.isfinite(summary.std_err).all()
-    for frame in (summary.to_frame(), summary.marginal_effects(VOTERS)):
+    for frame in (summary.to_frame(), summary.marginal_effects(VOTERS, sample_weight=1)):
         assert frame[["p_value", "ci_low", "ci_high"]].isna().all(axis=None)
     assert summary.term_tests()["p_value"].isna().all()
     assert summary.predict_interval(VOTERS)["ci_low"].isna().all()

@@ -128,7 +128,7 @@ def test_a_jump_of_any_size_is_excluded_from_the_slope(jump, threshold, later_st
     y = expit(Z @ [-0.5, 0.1, jump])  # as proportions, for which the fit recovers `jump`
     estimator = LogisticRegression(alpha=0, target_type="proportions", tol=1e-10)
     model = make_pipeline(Formula(f"spend + I({threshold})"), *later_steps, estimator).fit(X, y)
-    actual = summarize(model, X, y).marginal_effects(X).loc["spend"]
+    actual = summarize(model, X, y, cov_type="nonrobust").marginal_effects(X).loc["spend"]
     expected = sm.GLM(y, Z, sm.families.Binomial()).fit().get_margeff()
     assert actual["effect"] == pytest.approx(expected.margeff[0], rel=1e-4)
     assert actual["std_err"] == pytest.approx(expected.margeff_se[0], rel=1e-4)

@@ -8,6 +8,7 @@ from itertools import chain, compress, product
 from typing import Any, Self
 
 import numpy as np
+import pandas as pd
 from numpy.typing import NDArray
 
 from .blocks import MatrixBlock, concatenate_blocks, multiply_blocks
@@ -105,6 +106,17 @@ class FormulaDesign:
         return {
             key: factor.read_values(table, handle_unknown) for key, factor in self.factors.items()
         }
+
+    def find_unseen_levels(self, table: Table) -> NDArray[Any]:
+        """Return a mask of the rows with a level that `read_values` replaces or rejects."""
+        table.coerce_numeric_columns(self.numeric_columns)
+        is_unseen = np.zeros(table.row_count, bool)
+        for factor in self.factors.values():
+            if factor.levels is not None:
+                codes, labels = pd.factorize(factor.read_labels(table))
+                levels = set(factor.levels)
+                is_unseen |= np.array([label not in levels for label in labels.tolist()])[codes]
+        return is_unseen
 
     def create_block(self, values: ValuesByFactor) -> MatrixBlock:
         blocks = {

@@ -70,12 +70,16 @@ class Factor:
 
     def read_values(self, table: Table, handle_unknown: str) -> NDArray[Any]:
         """Return each row's numeric values, or the index of its level."""
-        value = self.evaluate(table)
         if self.levels is None:
-            return _read_numeric_values(value, self, table)[1]
-        column = value if self.is_column else _read_labels(value, self.name, table)
+            return _read_numeric_values(self.evaluate(table), self, table)[1]
+        column = self.read_labels(table)
         codes, unique_values = pd.factorize(column)
         return self.encode_levels(column, codes, unique_values, handle_unknown)
+
+    def read_labels(self, table: Table) -> Any:
+        """Return each row's level, as a Series."""
+        value = self.evaluate(table)
+        return value if self.is_column else _read_labels(value, self.name, table)
 
     def create_block(self, values: NDArray[Any], is_reduced: bool) -> MatrixBlock:
         if self.levels is not None:

@@ -27,7 +27,7 @@ def require_covariance_memory(estimator: LogisticEstimator) -> None:
     )
 
 
-def validate_fit(fit: Fit, sampling: SamplingDesign) -> None:
+def validate_fit(fit: Fit, sampling: SamplingDesign, ci: str) -> None:
     if fit.objective.penalty.lasso is not None:
         raise ValueError(
             "An L1 or elastic-net fit has no valid standard errors, because the penalty selected "
@@ -46,6 +46,12 @@ def validate_fit(fit: Fit, sampling: SamplingDesign) -> None:
             "Sampling weights and strata need a maximum-likelihood fit, and weights that are not "
             "integers are treated as sampling weights. Refit with alpha=0 and firth=False, or "
             "pass weight_type='frequency' if the weights do count observations."
+        )
+    if sampling.lacks_variance and (ci == "profile" or not is_maximum_likelihood):
+        raise ValueError(
+            "Proportions without numbers of trials have no known variance. They get robust errors, "
+            "which need alpha=0, firth=False and ci='wald'. Otherwise fit with the trials as "
+            "sample_weight, or pass cov_type='nonrobust' to treat each row as one binomial trial."
         )
     if sampling.is_robust and not is_maximum_likelihood:
         raise ValueError(
@@ -68,6 +74,7 @@ def find_lr_test_restriction(fit: Fit, sampling: SamplingDesign, is_at_bound: bo
         "it is penalised": fit.is_penalized,
         "its weights do not count observations": sampling.is_survey or fit.is_class_weighted,
         "its rows are clustered": bool(sampling.clusterings),
+        "its proportions have no numbers of trials": sampling.lacks_variance,
         "a coefficient is at a bound": is_at_bound,
     }
     return next((reason for reason, applies in reasons.items() if applies), None)

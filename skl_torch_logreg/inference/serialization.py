@@ -40,8 +40,13 @@ def restore_summary(saved_state: dict[str, Any]) -> dict[str, Any]:
 
 
 def _migrate_format_1(state: dict[str, Any]) -> dict[str, Any]:
-    """Format 1 has no number, and holds instances of the classes whose fields format 2 holds."""
-    return serialize_summary(state) | {"_format_version": 2}
+    """Format 1 has no number, and holds instances of the classes whose fields format 2 holds.
+
+    It tested each term with its interactions in the model, and recorded no weights but their type.
+    """
+    is_weighted = state["weight_type"] is not None
+    new_fields = {"_interactions": {}, "_is_weighted": is_weighted, "_format_version": 2}
+    return serialize_summary(state) | new_fields
 
 
 def _convert_tests(state: dict[str, Any], convert_test: Any) -> dict[str, Any]:

@@ -6,7 +6,7 @@ from typing import Any
 from .summary import Summary
 
 _OPTION_VALUES = {
-    "cov_type": ("nonrobust", "HC0", "HC1", "HC3", "cluster", "quasi"),
+    "cov_type": ("auto", "nonrobust", "HC0", "HC1", "HC3", "cluster", "quasi"),
     "weight_type": ("auto", "frequency", "sampling"),
     "ci": ("auto", "wald", "profile"),
 }
@@ -19,7 +19,7 @@ def summarize(
     *,
     sample_weight: Any = None,
     weight_type: str = "auto",
-    cov_type: str = "nonrobust",
+    cov_type: str = "auto",
     groups: Any = None,
     strata: Any = None,
     subpopulation: Any = None,
@@ -44,9 +44,10 @@ def summarize(
         inverse probabilities, get design-based errors. "auto" selects "sampling" if there are
         `strata` or non-integer weights, and "frequency" for weights of 0 and 1 or for the trials of
         proportions. For any other integer weights it raises a ValueError.
-    cov_type : {"nonrobust", "HC0", "HC1", "HC3", "cluster", "quasi"}, default="nonrobust"
+    cov_type : {"auto", "nonrobust", "HC0", "HC1", "HC3", "cluster", "quasi"}, default="auto"
         The inverse of the information, or a sandwich over rows or over `groups`. For proportions,
         "quasi" multiplies that inverse by the dispersion, as R's quasibinomial family does.
+        "auto" means "HC0" for proportions without numbers of trials, and otherwise "nonrobust".
     groups : array-like of shape (n_samples,) or (n_samples, 2), default=None
         Each row's cluster, or its two clusters, for `cov_type="cluster"`. In a survey, its primary
         sampling unit.

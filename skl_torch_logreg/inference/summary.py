@@ -8,6 +8,7 @@ from .covariance.factored_matrix import HypothesisTest
 from .reporting import frame_metadata, latex, text_and_html
 from .results import hypothesis_tests
 from .results.estimates import Estimates, NamedTests
+from .results.predictor import UNIDENTIFIED_NOTE, UNSEEN_LEVEL_NOTE
 from .serialization import restore_summary, serialize_summary
 
 
@@ -89,10 +90,11 @@ class Summary(Estimates):
     def term_tests(self) -> Any:
         """For each term of a formula or each encoded column, a test that it has no effect.
 
-        These are Wald tests, or likelihood-ratio tests after `ci="profile"`, which Firth's fit
-        has by default. They cover all the classes of a multinomial model. The DataFrame has
-        `statistic`, `df` and `p_value`. Under `cov_type="quasi"` they are the tests of R's
-        `drop1(test="F")`, and the column `f_statistic` is `statistic / df`.
+        These are the Type II tests of R's `car::Anova`: each term is tested in the model without
+        the interactions that contain it. They are Wald tests, or likelihood-ratio tests after
+        `ci="profile"`, which Firth's fit has by default. They cover all the classes of a
+        multinomial model. The DataFrame has `statistic`, `df` and `p_value`. Under
+        `cov_type="quasi"` they are F tests, and the column `f_statistic` is `statistic / df`.
         """
         frame = self._tabulate_tests(hypothesis_tests.compute_term_tests(self))
         if self.cov_type == "quasi":
@@ -149,7 +151,8 @@ class Summary(Estimates):
         columns : list of str, default=None
             None selects all the columns that the model uses.
         sample_weight : array-like of shape (n_samples,), default=None
-            The weight of each row in the average.
+            The weight of each row in the average. It is required if the fit had unequal weights,
+            and 1 then gives an unweighted average.
 
         Returns
         -------
@@ -168,11 +171,17 @@ class Summary(Estimates):
 
         A binary model gives the probability of `modelled_class`. A multinomial or ordinal model has
         a row for each row of X and each class. `columns.name` states the class and the kind of
-        interval.
+        interval. A row is NaN if it has a level that no training row has, or is not identified,
+        and `attrs["notes"]` then gives the reason.
         """
         pd = _import_pandas()
         predictor = self._predictor
-        intervals = predictor.compute_intervals(X, self.coef, self._covariance, self.alpha)
+        intervals, is_undetermined = predictor.compute_intervals(
+            X, self.coef, self._covariance, self.alpha
+        )
+        is_unseen = predictor.find_unseen_levels(X, len(intervals))
+        is_undetermined &= bool(self.unidentified)  # a separated probability converges to 0 or 1
+        intervals[is_undetermined | is_unseen[:, None]] = np.nan
         index = (
             X.index if isinstance(X, pd.DataFrame | pd.Series) else pd.RangeIndex(len(intervals))
         )
@@ -180,7 +189,11 @@ class Summary(Estimates):
             levels = [index.to_flat_index(), predictor.classes]
             index = pd.MultiIndex.from_product(levels, names=["row", "class"])
         frame = pd.DataFrame(intervals.reshape(-1, 3), index, ["probability", "ci_low", "ci_high"])
-        return frame_metadata.label_probabilities(frame, self)
+        frame = frame_metadata.label_probabilities(frame, self)
+        for mask, reason in (is_unseen, UNSEEN_LEVEL_NOTE), (is_undetermined, UNIDENTIFIED_NOTE):
+            if mask.any():
+                frame.attrs["notes"].append(f"A probability is NaN if it {reason}.")
+        return frame
 
     def _tabulate_tests(self, tests: NamedTests) -> Any:
         index = _import_pandas().Index([name for name, _ in tests], name="term")

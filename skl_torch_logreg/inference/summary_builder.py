@@ -1,6 +1,8 @@
 """Building a `Summary` from a fitted model and its training data."""
 
+import math
 from dataclasses import replace
+from functools import partial
 from itertools import compress
 from typing import Any
 
@@ -11,6 +13,7 @@ from ..problem.devices import CPU
 from ..problem.features import require_in_process
 from . import request_validation
 from .covariance.dispersion import (
+    LIKELIHOOD_STATISTICS,
     compute_dispersion,
     compute_f_test,
     convert_to_quasi_statistics,
@@ -70,7 +73,7 @@ def build_summary(
         fit = Fit(estimator, sampling.dataset, estimator._create_spec(dataset))
         if sampling.cov_type == "quasi":
             request_validation.validate_quasi(fit, sampling, ci)
-        request_validation.validate_fit(fit, sampling)
+        request_validation.validate_fit(fit, sampling, ci)
         if ci == "auto":
             ci = "profile" if fit.spec.firth else "wald"
         if ci == "profile":
@@ -112,8 +115,12 @@ def _summarize_fit(
     if sampling.cov_type == "quasi":
         covariance = scale_covariance(covariance, dispersion, deviance_df)
         statistics |= convert_to_quasi_statistics(statistics, deviance_df)
+    elif sampling.lacks_variance:
+        statistics |= dict.fromkeys(LIKELIHOOD_STATISTICS, math.nan)
     lacks_std_err = np.any([*missing_std_errs.values()], 0)
     has_lr_test = lr_test_restriction is None and not fit.spec.firth
+    interactions = lineage.find_interactions()
+    weights = fit.dataset.weights
     summary = Summary(
         title=notes.create_title(fit, order),
         notes=[],
@@ -138,7 +145,11 @@ def _summarize_fit(
         _is_firth=fit.spec.firth,
         _has_named_inputs=lineage.inputs[:1] != ["x0"],
         _lr_test_restriction=_FIRTH_LR_TEST_RESTRICTION if fit.spec.firth else lr_test_restriction,
-        _brant_tests=compute_brant_tests(fit, sampling, identification.rank, lineage.get_groups()),
+        _brant_tests=compute_brant_tests(
+            fit, sampling, identification.rank, lineage.get_groups(), interactions
+        ),
+        _interactions=interactions,
+        _is_weighted=weights is not None and bool(weights.min() < weights.max()),
         **statistics,
     )
     if ci == "profile":
@@ -146,7 +157,8 @@ def _summarize_fit(
     elif sampling.cov_type == "quasi":
         summary = _add_f_tests(summary, ProfileLikelihood(fit, identification), terms)
     return replace(
-        summary, notes=notes.create_notes(summary, fit, sampling, constant_combination is not None)
+        summary,
+        notes=notes.create_notes(summary, fit, sampling, lineage, constant_combination is not None),
     )
 
 
@@ -193,28 +205,18 @@ def _add_profile_results(summary: Summary, profile: ProfileLikelihood, terms: Te
     statistics, _, p_values = np.transpose(tests)
     z = np.copysign(np.sqrt(statistics), summary.coef)
     columns = {"z": z, "p_value": p_values, "ci_low": limits[0], "ci_high": limits[1]}
-    untestable = summary._find_untestable_rows()
 
-    def compute_joint_test(rows: list[int]) -> Any:
-        if untestable.keys() & rows:
-            return NO_TEST
-        if len(rows) == 1:
-            return tests[rows[0]]
-        return _compute_lr_test(summary, profile, terms, rows)
+    def compute_joint_test(rows: list[int]) -> HypothesisTest:
+        return tests[rows[0]] if len(rows) == 1 else _compute_lr_test(summary, profile, terms, rows)
 
-    group_tests = [
-        (name, compute_joint_test(rows)) for name, rows in summary._get_rows_by_group().items()
-    ]
+    group_tests = summary._test_groups(compute_joint_test)
     return replace(summary, _profile_columns=columns, _profile_tests=group_tests)
 
 
 def _add_f_tests(summary: Summary, profile: ProfileLikelihood, terms: Terms) -> Summary:
     """Refit without each group of terms, and store the F tests for `term_tests`."""
-    untestable = summary._find_untestable_rows()
     tests = []
-    for name, rows in summary._get_rows_by_group().items():
-        is_testable = untestable.keys().isdisjoint(rows)
-        test = _compute_lr_test(summary, profile, terms, rows) if is_testable else NO_TEST
+    for name, test in summary._test_groups(partial(_compute_lr_test, summary, profile, terms)):
         if test is not NO_TEST:
             test = compute_f_test(test.statistic, test.df, summary.deviance, summary.residual_df)
         tests.append((name, test))

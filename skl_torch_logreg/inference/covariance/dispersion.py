@@ -12,6 +12,8 @@ from ..model.fit import Fit
 from .factored_matrix import Covariance, HypothesisTest
 from .sampling_design import SamplingDesign
 
+LIKELIHOOD_STATISTICS = ("log_likelihood", "aic", "bic")  # they assume the binomial variance
+
 
 def compute_dispersion(
     fit: Fit, sampling: SamplingDesign, param_count: float
@@ -62,7 +64,7 @@ def compute_f_test(
 
 def convert_to_quasi_statistics(statistics: dict[str, Any], residual_df: float) -> dict[str, Any]:
     """Return the likelihood statistics that a quasi-likelihood model replaces."""
-    overrides = dict.fromkeys(("log_likelihood", "aic", "bic"), math.nan)
+    overrides = dict.fromkeys(LIKELIHOOD_STATISTICS, math.nan)
     if "lr_statistic" in statistics:
         test = compute_f_test(
             statistics["lr_statistic"], statistics["lr_df"], statistics["deviance"], residual_df

@@ -33,6 +33,32 @@ class HypothesisTest(NamedTuple):
 NO_TEST = HypothesisTest(math.nan, math.nan, math.nan)
 
 
+def compute_type_2_tests(
+    test_indices: Callable[[list[int]], HypothesisTest],
+    groups: dict[str, list[int]],
+    interactions: dict[str, list[str]],
+    residual_df: float,
+) -> list[tuple[str, HypothesisTest]]:
+    """Test each of `groups` in the model without its `interactions`, as R's car::Anova does.
+
+    `test_indices` is a Wald or likelihood-ratio test of the coefficients at some indices. Both
+    statistics are additive over nested hypotheses.
+    """
+
+    def test_group(name: str) -> HypothesisTest:
+        indices = [index for other in interactions.get(name, ()) for index in groups.get(other, ())]
+        joint_test = test_indices(groups[name] + indices)
+        interaction_test = test_indices(indices) if indices else NO_TEST
+        if interaction_test is NO_TEST:  # if the joint test exists, the interactions add no rank
+            return joint_test
+        if not (df := joint_test.df - interaction_test.df) > 0:
+            return NO_TEST
+        statistic = max(joint_test.statistic - interaction_test.statistic, 0.0)
+        return HypothesisTest.from_statistic(statistic, df, residual_df)
+
+    return [(name, test_group(name)) for name in groups]
+
+
 @dataclass(frozen=True)
 class Covariance:
     """`root @ diag(signs) @ root.T`. Each of the three matrices has a row for each estimate.

@@ -71,6 +71,9 @@ class SamplingDesign:
             dataset = replace(
                 dataset, weights=dataset.weights / dataset.weights[dataset.weights > 0].mean()
             )
+        if cov_type == "auto":
+            needs_sandwich = resolved_type != "sampling" and _lacks_trials(dataset)
+            cov_type = "HC0" if needs_sandwich else "nonrobust"
         if resolved_type == "sampling" and groups is not None and cov_type == "nonrobust":
             cov_type = "cluster"
         if (cov_type == "cluster") != (groups is not None):
@@ -113,6 +116,11 @@ class SamplingDesign:
         return self.is_survey or self.cov_type not in ("nonrobust", "quasi")
 
     @property
+    def lacks_variance(self) -> bool:
+        """Whether the rows are proportions for which a sandwich replaces an unknown variance."""
+        return self.is_robust and not self.is_survey and _lacks_trials(self.dataset)
+
+    @property
     def frequencies(self) -> NDArray[Any] | None:
         """The number of independent units in each row, or None if every row is one unit.
 
@@ -135,6 +143,14 @@ class SamplingDesign:
         unit_count = min(map(self.count_groups, self.clusterings), default=self.unit_count)
         stratum_count = 1 if self.strata is None else self.count_groups(self.strata)
         return max(unit_count - stratum_count + 1 - equation_param_count, 0)
+
+
+def _lacks_trials(dataset: LocalDataset) -> bool:
+    """Whether some row is a fraction, although no row has more than one trial."""
+    proportions = dataset.proportions
+    if proportions is None or (dataset.weights is not None and dataset.weights.max() > 1):
+        return False
+    return bool((proportions.max(1) < 1).any())
 
 
 def _resolve_weight_type(dataset: LocalDataset, weight_type: str, has_strata: bool) -> str | None:

@@ -19,6 +19,8 @@ from ...problem.leave_one_out import (
 )
 from ...problem.trainer import ExactTrainer
 from ...problem.training_set import Model, TrainingSet
+from ..model.terms import ClassOrder
+from .row_identification import find_unidentified_rows
 
 _PROBE_COUNT = 64
 _MAX_ITER = 100
@@ -26,7 +28,9 @@ _MAX_RELATIVE_EXCESS = 1e-3  # of the objective, over its value after further it
 _VALIDATION_ITERATIONS = 3
 
 
-def compute_influence(model: Any, X: Any, y: Any, sample_weight: Any = None) -> Any:
+def compute_influence(
+    model: Any, X: Any, y: Any, sample_weight: Any = None, *, reference: Any = None
+) -> Any:
     """Leverage, Cook's distance, residuals and leave-one-out loss for each training row.
 
     Parameters
@@ -38,6 +42,8 @@ def compute_influence(model: Any, X: Any, y: Any, sample_weight: Any = None) -> 
     y : array-like of shape (n_samples,)
     sample_weight : array-like of shape (n_samples,), default=None
         X, y and `sample_weight` as passed to `fit`. A row is left out with all of its weight.
+    reference : label, default=None
+        As in `summarize`. The residuals of a binary model are those of the other class.
 
     Returns
     -------
@@ -54,18 +60,22 @@ def compute_influence(model: Any, X: Any, y: Any, sample_weight: Any = None) -> 
         loo_log_loss
             The row's log loss, without its weight, under the model fitted to the other rows.
 
+        `cooks_distance` and `loo_log_loss` are NaN for a row that alone determines an unpenalised
+        coefficient. `attrs["modelled_class"]` is the class whose rows have positive residuals.
+
     Raises
     ------
     ValueError
-        For an ordinal, multilabel, one-vs-rest or Firth model, after a step that resamples the rows
-        or learns from y, or on data for which the model is not the optimum.
+        For an ordinal, multilabel, one-vs-rest or Firth model, after a step that resamples the
+        rows, or on data for which the model is not the optimum.
     """
     # These are slow to import, and pandas is optional.
     try:
         import pandas as pd
     except ImportError as error:
         raise ImportError("compute_influence needs pandas: pip install pandas") from error
-    from ..preprocessing.pipelines import split_pipeline, validate_steps
+    from ..preprocessing.cross_fitting import compute_training_features
+    from ..preprocessing.pipelines import reject_resampling, split_pipeline
 
     index = X.index if isinstance(X, pd.DataFrame | pd.Series) else None
     try:
@@ -73,22 +83,26 @@ def compute_influence(model: Any, X: Any, y: Any, sample_weight: Any = None) -> 
     except ValueError as error:
         error.args = (str(error).replace("summarize", "compute_influence"),)
         raise
-    try:
-        validate_steps(transformers, X, y)
-    except ValueError as error:
-        raise ValueError(f"compute_influence holds the earlier steps fixed. {error}") from None
-    for transformer in transformers:
-        X = transformer.transform(X)
+    reject_resampling(transformers)
+    X, is_reproducible = compute_training_features(transformers, X, y)
     dataset, training_set = _read_training_set(estimator, X, y, sample_weight)
+    labels = y if dataset.proportions is None else None
+    order = ClassOrder.from_classes(dataset.classes.tolist(), labels, reference)
     with torch.inference_mode():
         optimum = estimator._get_model_tensors()
+        if not is_reproducible:
+            solver = ExactTrainer(training_set, optimum).solver
+            solver.run(_MAX_ITER)
+            optimum = training_set.to_model(solver.state.params)
         _validate_optimum(training_set, optimum)
         estimate = estimate_leave_one_out(training_set, optimum, _PROBE_COUNT)
         refit_unreliable_rows(estimate, training_set, optimum, _MAX_ITER)
-    leverages = estimate.leverages.numpy()
+        leverages = estimate.leverages.numpy()
+        is_unidentified = find_unidentified_rows(training_set, leverages)
     deviance_residuals, pearson_residuals = _compute_residuals(
         dataset.apply_class_weights(training_set.class_weights),
         compute_log_probabilities(estimate.fitted_logits).numpy(),
+        order,
     )
     columns = {
         "leverage": leverages,
@@ -97,7 +111,10 @@ def compute_influence(model: Any, X: Any, y: Any, sample_weight: Any = None) -> 
         "pearson_residual": pearson_residuals,
         "loo_log_loss": compute_row_losses(dataset, estimate.logits),
     }
-    return pd.DataFrame(columns, index)
+    frame = pd.DataFrame(columns, index)
+    frame.loc[is_unidentified, ["cooks_distance", "loo_log_loss"]] = np.nan
+    frame.attrs["modelled_class"] = order.labels[1] if len(order.labels) == 2 else None
+    return frame
 
 
 def _read_training_set(
@@ -138,7 +155,7 @@ def _validate_optimum(training_set: TrainingSet, model: Model) -> None:
 
 
 def _compute_residuals(
-    dataset: LocalDataset, log_probabilities: NDArray[Any]
+    dataset: LocalDataset, log_probabilities: NDArray[Any], order: ClassOrder
 ) -> tuple[NDArray[Any], NDArray[Any]]:
     """The deviance residuals and the Pearson residuals."""
     targets = dataset.proportions
@@ -150,5 +167,6 @@ def _compute_residuals(
     chi_squares = (differences**2 / probabilities.clip(1e-300)).sum(1)
     scales = np.ones(len(targets)) if dataset.weights is None else np.sqrt(dataset.weights)
     if len(dataset.classes) == 2:
-        scales *= np.sign(differences[:, 1] - differences[:, 0])
+        modelled_index = dataset.classes.tolist().index(order.labels[1])
+        scales *= np.sign(differences[:, modelled_index] - differences[:, 1 - modelled_index])
     return scales * np.sqrt(deviances), scales * np.sqrt(chi_squares)

@@ -10,8 +10,8 @@ from scipy import sparse
 from ...operators.tensors import MAX_SCRATCH_ENTRIES, split_range
 from ..reporting.frame_metadata import label_coefficients
 from ..results.estimates import Estimates
+from ..results.predictor import UNIDENTIFIED_NOTE, UNSEEN_LEVEL_NOTE
 
-_UNIDENTIFIED_NOTE = "depends on a term that is separated or not identified"
 _NO_STD_ERR_NOTE = "no standard error: depends on a bound, or on too few clusters"
 _WALD_NOTE = "Intervals and p-values of contrasts are Wald's, unlike those of the table."
 
@@ -24,10 +24,15 @@ def estimate_contrast(summary: Estimates, rows: Any, reference_rows: Any) -> Any
             "firth=True is used. To get them regardless, pass ci='wald' to summarize."
         )
     predictor = summary._predictor
-    differences = _subtract_features(
-        predictor.compute_features(rows), predictor.compute_features(reference_rows)
-    )
-    log_odds_ratios, std_errs = (part.ravel() for part in _estimate_logits(summary, differences))
+    features = predictor.compute_features(rows)
+    reference_features = predictor.compute_features(reference_rows)
+    differences = _subtract_features(features, reference_features)
+    estimates = _estimate_logits(summary, differences)
+    is_unseen = np.logical_or(
+        predictor.find_unseen_levels(rows, features.shape[0]),
+        predictor.find_unseen_levels(reference_rows, reference_features.shape[0]),
+    ).repeat(estimates[0].shape[1])
+    log_odds_ratios, std_errs = (np.where(is_unseen, np.nan, part.ravel()) for part in estimates)
     wald_columns = summary._compute_wald_columns(log_odds_ratios, std_errs)
     with np.errstate(over="ignore"):
         columns = {
@@ -38,7 +43,9 @@ def estimate_contrast(summary: Estimates, rows: Any, reference_rows: Any) -> Any
             "p_value": wald_columns["p_value"],
         }
     columns["note"] = np.select(
-        [np.isnan(log_odds_ratios), np.isnan(std_errs)], [_UNIDENTIFIED_NOTE, _NO_STD_ERR_NOTE], ""
+        [is_unseen, np.isnan(log_odds_ratios), np.isnan(std_errs)],
+        [UNSEEN_LEVEL_NOTE, UNIDENTIFIED_NOTE, _NO_STD_ERR_NOTE],
+        "",
     )
     index = _create_index(summary, (rows, reference_rows), differences.shape[0])
     frame = label_coefficients(pd.DataFrame(columns, index), summary)

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from ...problem.targets import read_weights, require_positive_weight
 from ..reporting.frame_metadata import label_probabilities
 from ..results.estimates import Estimates
-from ..results.predictor import apply_affine_map
+from ..results.predictor import UNIDENTIFIED_NOTE, UNSEEN_LEVEL_NOTE, apply_affine_map
 from .counterfactuals import DependentFeatures, create_counterfactuals
 from .derivatives import RELATIVE_STEP, differentiate_features
 
@@ -51,6 +51,11 @@ def compute_marginal_effects(summary: Estimates, X: Any, columns: Any, sample_we
             f"Marginal effects need some of the columns that the model uses, which are "
             f"{predictor.used_inputs[:20]}. Got {column_names}."
         )
+    if sample_weight is None and summary._is_weighted:
+        raise ValueError(
+            "The model was fitted with weights, so marginal_effects needs the sample_weight of "
+            "the rows of X. For an unweighted average, pass sample_weight=1."
+        )
     effect_estimator = _EffectEstimator(summary, X, sample_weight)
     effects = [effect for name in column_names for effect in effect_estimator.compute_effects(name)]
     estimates = np.column_stack([effect.estimates for effect in effects])
@@ -83,6 +88,7 @@ class _EffectEstimator:
         assert weights is not None
         require_positive_weight(weights)
         self._weights = weights / weights.sum()
+        self._has_unseen_levels = weights[self._predictor.find_unseen_levels(X, row_count)].any()
 
     def compute_effects(self, name: str) -> Iterator[_Effect]:
         column = self._counterfactuals.get_column(name)
@@ -212,10 +218,10 @@ class _EffectEstimator:
         logit_covariance = self._coefficient_covariance.map(
             lambda part: np.tensordot(change.features[used_indices], part[used_indices], 1)
         )
-        if logit_covariance.find_undetermined().any():
+        if self._has_unseen_levels or logit_covariance.find_undetermined().any():
             estimates[:] = np.nan
             std_errs[:] = np.nan
-            note = "depends on a term that is separated or not identified"
+            note = UNSEEN_LEVEL_NOTE if self._has_unseen_levels else UNIDENTIFIED_NOTE
         elif np.isnan(std_errs).any():
             note = "; ".join(filter(None, [note, "no standard error: see the summary's notes"]))
         return _Effect(name, contrast, estimates, std_errs, note)

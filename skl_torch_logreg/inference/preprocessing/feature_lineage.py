@@ -1,14 +1,16 @@
 """Tracing each of the model's features through a Pipeline, to the columns of X it depends on."""
 
 import re
+from collections import Counter
 from copy import copy
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 from sklearn.compose import ColumnTransformer
+from sklearn.frozen import FrozenEstimator
 from sklearn.pipeline import Pipeline
-from sklearn.preprocessing import OneHotEncoder, OrdinalEncoder
+from sklearn.preprocessing import OneHotEncoder, OrdinalEncoder, PolynomialFeatures
 
 from ...formula.transformer import Formula
 from ...problem.columns import Columns
@@ -20,6 +22,10 @@ class Feature:
     name: str
     group: str  # the formula's term, or the column that an encoder expanded
     sources: frozenset[str]  # the columns of X that it depends on
+    powers: Counter[str] | None = None  # of each factor, if it is known to be their product
+
+    def get_powers(self) -> Counter[str]:
+        return self.powers or Counter([self.group])
 
 
 class Lineage:
@@ -28,6 +34,7 @@ class Lineage:
     def __init__(self, transformers: list[Any], inputs: list[str], columns: Columns) -> None:
         self.levels: dict[str, list[Any]] = {}  # by column of X, with the reference first
         self.reference_levels: dict[str, str] = {}  # by group, in the format of the feature names
+        self.incomplete_factors: list[Any] = []  # a Formula's, with a level that no row has
         self.inputs = inputs
         self._all_inputs = frozenset(self.inputs)
         input_features = [Feature(name, name, frozenset([name])) for name in self.inputs]
@@ -52,6 +59,23 @@ class Lineage:
             groups.setdefault(feature.group, []).append(index)
         return groups
 
+    def find_interactions(self) -> dict[str, list[str]]:
+        """Map each group that is marginal to others, as `a` is to `a:b`, to those groups."""
+        powers: dict[str, Counter[str]] = {}  # those common to all the features of a group
+        for feature in self.features:
+            feature_powers = feature.get_powers()
+            powers[feature.group] = powers.get(feature.group, feature_powers) & feature_powers
+        groups_by_factor: dict[str, list[str]] = {}
+        for group, group_powers in powers.items():
+            for factor in group_powers:
+                groups_by_factor.setdefault(factor, []).append(group)
+        interactions = {}
+        for group, group_powers in powers.items():
+            candidates = min(map(groups_by_factor.__getitem__, group_powers), key=len, default=[])
+            if others := [other for other in candidates if group_powers < powers[other]]:
+                interactions[group] = others
+        return interactions
+
     def _create_untraced_features(self, names: Any) -> list[Feature]:
         return [Feature(str(name), str(name), self._all_inputs) for name in names]
 
@@ -62,6 +86,8 @@ class Lineage:
 
     def _trace_step(self, step: Any, inputs: list[Feature] | None) -> list[Feature] | None:
         """Return the output features of `step`, or None if it does not name them."""
+        if isinstance(step, FrozenEstimator):
+            return self._trace_step(step.estimator, inputs)
         if isinstance(step, Pipeline):
             return self._trace_steps([part for _, part in step.steps], inputs)
         input_names: Any = getattr(step, "feature_names_in_", None)
@@ -85,14 +111,22 @@ class Lineage:
             return self._trace_column_transformer(step, inputs_by_name, names)
         if isinstance(step, OneHotEncoder | OrdinalEncoder):
             self._record_levels(step, inputs)
-        return _trace_by_markers(step, inputs, names)
+        features = _trace_by_markers(step, inputs, names)
+        if isinstance(step, PolynomialFeatures):
+            return [
+                replace(feature, powers=_multiply_features(inputs, exponents))
+                for feature, exponents in zip(features, step.powers_, strict=True)
+            ]
+        return features
 
     def _trace_formula(
         self, formula: Formula, inputs: dict[str, Feature], names: list[str]
     ) -> list[Feature]:
         design = formula._design
         sources: dict[str, frozenset[str]] = {}
+        factor_keys: dict[str, set[str]] = {}
         for term, part in design.subterms:
+            factor_keys.setdefault(term, set()).update(key for key, _ in part)
             columns = [name for key, _ in part for name in design.factors[key].input_columns]
             sources[term] = sources.get(term, frozenset()) | _merge_sources(
                 inputs[column] for column in columns
@@ -100,11 +134,14 @@ class Lineage:
             factor = design.factors[part[0][0]]
             if part == [(factor.expression, True)] and factor.reference_index is not None:
                 self.reference_levels[term] = factor.get_column_names(False)[factor.reference_index]
+        self.incomplete_factors += [
+            factor for factor in design.factors.values() if factor.unobserved_levels
+        ]
         for name, levels in formula.levels_.items():
             if name in inputs:
                 self.levels[inputs[name].group] = levels
         return [
-            Feature(name, term, sources[term])
+            Feature(name, term, sources[term], Counter(factor_keys[term]))
             for name, term in zip(names, formula.terms_, strict=True)
         ]
 
@@ -183,11 +220,17 @@ def _trace_by_markers(step: Any, inputs: list[Feature], names: list[str]) -> lis
         used_inputs = [
             inputs[int(index)] for index in set(re.findall("\1(\\d+)\2", str(marked_name)))
         ]
-        group = used_inputs[0].group if len(used_inputs) == 1 else name
-        features.append(
-            Feature(name, group, _merge_sources(used_inputs) if used_inputs else all_sources)
-        )
+        if len(used_inputs) == 1:
+            features.append(replace(used_inputs[0], name=name))
+        else:
+            features.append(Feature(name, name, _merge_sources(used_inputs) or all_sources))
     return features
+
+
+def _multiply_features(inputs: list[Feature], exponents: Any) -> Counter[str]:
+    """The power of each factor in the product of `inputs` raised to `exponents`."""
+    indices = np.repeat(np.arange(len(inputs)), exponents)
+    return sum((inputs[index].get_powers() for index in indices), Counter())
 
 
 def _merge_sources(features: Any) -> frozenset[str]:

@@ -40,19 +40,23 @@ def validate_steps(transformers: list[Any], X: Any, y: Any) -> None:
 
     Standard errors treat the rows and the columns as fixed.
     """
-    for step, get_input in _iterate_sequence(transformers, lambda: X):
-        name = type(step).__name__
+    reject_resampling(transformers)
+    for step, get_input in iterate_steps(transformers, lambda: X):
+        if not isinstance(step, FrozenEstimator) and _is_supervised(step, get_input, y):
+            raise ValueError(
+                f"The step {type(step).__name__} learns from y, so standard errors that treat its "
+                "output as fixed would be too small. Refit without it, or fit it on other rows and "
+                "freeze it with FrozenEstimator."
+            )
+
+
+def reject_resampling(transformers: list[Any]) -> None:
+    for step, _ in iterate_steps(transformers, lambda: None):
         if hasattr(step, "fit_resample"):
             raise ValueError(
-                f"The step {name} resamples the rows, so the fit does not describe the data and "
-                "has no valid standard errors. Refit without it. To favour a rare class, adjust "
-                "the decision threshold instead."
-            )
-        if _is_supervised(step, get_input, y):
-            raise ValueError(
-                f"The step {name} learns from y, so standard errors that treat its output as fixed "
-                "would be too small. Refit without it, or fit it on other rows and freeze it with "
-                "FrozenEstimator."
+                f"The step {type(step).__name__} resamples the rows, so the model was not fitted "
+                "to the rows of X. Refit without it. To favour a rare class, adjust the decision "
+                "threshold instead."
             )
 
 
@@ -74,7 +78,8 @@ def _is_supervised(step: Any, get_input: Callable[[], Any], y: Any) -> bool:
 _StepsWithInputs = Iterator[tuple[Any, Callable[[], Any]]]
 
 
-def _iterate_sequence(steps: list[Any], get_input: Callable[[], Any]) -> _StepsWithInputs:
+def iterate_steps(steps: list[Any], get_input: Callable[[], Any]) -> _StepsWithInputs:
+    """Yield the transformers in `steps`, at any depth. A FrozenEstimator is one transformer."""
     for step in steps:
         if step not in (None, "passthrough"):
             yield from _iterate_leaves(step, get_input)
@@ -83,15 +88,15 @@ def _iterate_sequence(steps: list[Any], get_input: Callable[[], Any]) -> _StepsW
 
 def _iterate_leaves(step: Any, get_input: Callable[[], Any]) -> _StepsWithInputs:
     if isinstance(step, Pipeline):
-        yield from _iterate_sequence([part for _, part in step.steps], get_input)
+        yield from iterate_steps([part for _, part in step.steps], get_input)
     elif isinstance(step, FeatureUnion):
         for _, part in step.transformer_list:
-            yield from _iterate_sequence([part], get_input)
+            yield from iterate_steps([part], get_input)
     elif isinstance(step, ColumnTransformer):
         for name, part, columns in step.transformers_:
             if step.output_indices_[name].stop > step.output_indices_[name].start:
                 yield from _iterate_leaves(part, partial(select_columns, columns, get_input))
-    elif not isinstance(step, FrozenEstimator | str):
+    elif not isinstance(step, str):
         yield step, get_input
 
 

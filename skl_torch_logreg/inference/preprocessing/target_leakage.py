@@ -29,7 +29,7 @@ def learns_from_target(step: Any, X: Any, y: Any) -> bool:
         expected = _refit_and_transform(step, X, y)
     except Exception as error:
         _raise_inconclusive_error(step, f"refitting a copy raised {error!r}")
-    if not _are_equal(_refit_and_transform(step, X, y), expected):
+    if not are_equal(_refit_and_transform(step, X, y), expected):
         _raise_inconclusive_error(step, "it reads y, and two fits to the same data differ")
     rng = np.random.default_rng(0)
     for _ in range(_PERMUTATION_COUNT):
@@ -38,7 +38,7 @@ def learns_from_target(step: Any, X: Any, y: Any) -> bool:
             actual = _refit_and_transform(step, X, permuted)
         except Exception:  # only y differs from the refit that succeeded
             return True
-        if not _are_equal(actual, expected):
+        if not are_equal(actual, expected):
             return True
     return False
 
@@ -71,14 +71,14 @@ def _refit_and_transform(step: Any, X: Any, y: Any) -> Any:
             name for name in params if name.endswith("random_state") and params[name] is None
         ]:
             step_copy.set_params(**dict.fromkeys(seed_names, 0))
-    with _preserve_numpy_random_state():
+    with preserve_numpy_random_state():
         fit_step = step_copy.fit_transform if hasattr(step_copy, "fit_transform") else step_copy.fit
         fit_step(deepcopy(X), y)
         return step_copy.transform(deepcopy(X))
 
 
 @contextmanager
-def _preserve_numpy_random_state() -> Iterator[None]:
+def preserve_numpy_random_state() -> Iterator[None]:
     state = np.random.get_state()
     try:
         yield
@@ -93,7 +93,7 @@ def _permute_rows(y: Any, rng: np.random.Generator) -> Any:
     return y[permutation] if hasattr(y, "shape") else _safe_indexing(y, permutation)
 
 
-def _are_equal(actual: Any, expected: Any) -> bool:
+def are_equal(actual: Any, expected: Any) -> bool:
     """Compare two outputs of `transform`, which may be sparse or hold text."""
     if np.shape(actual) != np.shape(expected):
         return False

@@ -10,6 +10,7 @@ from ...estimators.convergence import format_list
 from ..covariance.sampling_design import SamplingDesign
 from ..model.fit import Fit
 from ..model.terms import ClassOrder
+from ..preprocessing.feature_lineage import Lineage
 from ..results.estimates import Estimates, format_term
 
 _MIN_RELIABLE_CLUSTER_COUNT = 30
@@ -28,7 +29,7 @@ def create_title(fit: Fit, order: ClassOrder) -> str:
 
 
 def create_notes(
-    summary: Estimates, fit: Fit, sampling: SamplingDesign, has_constant: bool
+    summary: Estimates, fit: Fit, sampling: SamplingDesign, lineage: Lineage, has_constant: bool
 ) -> list[str]:
     notes = [_create_interval_note(summary, fit), *_create_sampling_notes(summary, sampling)]
     notes += _create_dispersion_notes(summary)
@@ -47,6 +48,7 @@ def create_notes(
         )
     if not (fit.spec.fit_intercept or has_constant):
         notes.append("The model has no intercept, so neither has the null model.")
+    notes += map(_create_level_note, lineage.incomplete_factors)
     return [*notes, *_create_term_notes(summary), *_create_proportional_odds_notes(summary)]
 
 
@@ -101,6 +103,11 @@ def _create_sampling_notes(summary: Estimates, sampling: SamplingDesign) -> Iter
             "The weights are treated as frequency weights, which count observations. If they come "
             "from a survey, pass weight_type='sampling'."
         )
+    if sampling.lacks_variance:
+        yield (
+            "The proportions have no numbers of trials, so their variance is unknown, and the "
+            "measures that need a likelihood are omitted."
+        )
     if sampling.cov_type.startswith("HC"):
         yield f"Standard errors are robust ({sampling.cov_type})."
     elif cluster_counts and not sampling.is_survey:
@@ -127,6 +134,17 @@ def _create_dispersion_notes(summary: Estimates) -> Iterator[str]:
             "so the intervals are too narrow. Add the missing terms, or pass cov_type='quasi' for "
             "a fit with alpha=0."
         )
+
+
+def _create_level_note(factor: Any) -> str:
+    levels = format_list([f"{factor.name}[{level}]" for level in factor.unobserved_levels])
+    note = (
+        f"No training rows: {levels}. Such a level has no coefficient and cannot be the "
+        "reference, and the results for rows that have it are NaN."
+    )
+    if factor.reference_index is None:
+        return note
+    return f"{note} The reference is {factor.name}[{factor.levels[factor.reference_index]}]."
 
 
 def _create_term_notes(summary: Estimates) -> Iterator[str]:

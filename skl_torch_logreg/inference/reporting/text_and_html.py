@@ -81,14 +81,14 @@ def _format_statistics(summary: Estimates) -> list[str]:
         f"Parameters: {round(summary.n_params, 1):,g}"
     ]
     deviances = f"Deviance: {summary.deviance:,.2f}   Null deviance: {summary.null_deviance:,.2f}"
-    if summary.cov_type == "quasi":
-        lines.append(deviances)
-    elif not math.isnan(summary.deviance):
+    if not math.isnan(summary.aic):
         lines += [
             f"Log-likelihood: {summary.log_likelihood:,.2f}   {deviances}",
             f"AIC: {summary.aic:,.2f}   BIC: {summary.bic:,.2f}   "
             f"McFadden's R-squared: {summary.pseudo_r2:.4f}",
         ]
+    elif not math.isnan(summary.deviance):
+        lines.append(deviances)
     lines += format_dispersion(summary)
     if summary.cov_type == "quasi" and not math.isnan(summary.lr_statistic):
         lines.append(

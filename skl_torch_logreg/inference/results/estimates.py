@@ -1,13 +1,14 @@
 """The data of a summary, separate from its tests, effects and rendering."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ..covariance.factored_matrix import Covariance, HypothesisTest
+from ..covariance.factored_matrix import NO_TEST, Covariance, HypothesisTest, compute_type_2_tests
 
 if TYPE_CHECKING:
     from ..statistics.nesting import ModelSketch
@@ -65,6 +66,8 @@ class Estimates:
     _has_named_inputs: bool
     _lr_test_restriction: str | None  # why `lr_test` does not apply, or None if it does
     _brant_tests: NamedTests | str  # or the reason why the test does not apply
+    _interactions: dict[str, list[str]]  # the groups that contain each group, if there are any
+    _is_weighted: bool  # whether the rows of the fit have unequal weights
     _deviance_df: float = math.nan  # NaN unless the rows are grouped counts
     _profile_columns: dict[str, NDArray[Any]] | None = None
     _profile_tests: NamedTests | None = None  # the likelihood-ratio or F test of each group
@@ -103,6 +106,18 @@ class Estimates:
             for row, term in enumerate(self.terms)
             if term in remarks and term not in collinear_terms
         }
+
+    def _test_groups(
+        self, test_rows: Callable[[list[int]], HypothesisTest], residual_df: float = math.inf
+    ) -> NamedTests:
+        """The Type II test of each group, given a test that some rows of the table are zero."""
+        untestable = self._find_untestable_rows()
+
+        def test_if_possible(rows: list[int]) -> HypothesisTest:
+            return NO_TEST if untestable.keys() & rows else test_rows(rows)
+
+        groups = self._get_rows_by_group()
+        return compute_type_2_tests(test_if_possible, groups, self._interactions, residual_df)
 
     def _compute_wald_columns(
         self, values: NDArray[Any], std_err: NDArray[Any]

@@ -1,5 +1,6 @@
 """Wald and likelihood-ratio tests of several coefficients of a summary."""
 
+from functools import partial
 from typing import Any
 
 from ...estimators.convergence import format_list
@@ -12,11 +13,7 @@ def compute_term_tests(summary: Estimates) -> list[tuple[str, HypothesisTest]]:
     _require_p_values(summary)
     if summary._profile_tests is not None:
         return summary._profile_tests
-    untestable = summary._find_untestable_rows()
-    return [
-        (name, NO_TEST if untestable.keys() & rows else _test_rows(summary, rows))
-        for name, rows in summary._get_rows_by_group().items()
-    ]
+    return summary._test_groups(partial(_test_rows, summary), summary._covariance.residual_df)
 
 
 def compute_wald_test(summary: Estimates, terms: Any) -> HypothesisTest:

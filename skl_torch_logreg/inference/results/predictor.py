@@ -25,6 +25,9 @@ from ..model.terms import ClassOrder, Terms
 from ..preprocessing.feature_lineage import Lineage
 from ..preprocessing.pipelines import transform_features
 
+UNSEEN_LEVEL_NOTE = "depends on a level that no training row has"
+UNIDENTIFIED_NOTE = "depends on a term that is separated or not identified"
+
 
 @dataclass(frozen=True)
 class Predictor:
@@ -89,6 +92,12 @@ class Predictor:
             self.columns.validate_finite(compute_column_magnitudes(features))
         return features
 
+    def find_unseen_levels(self, X: Any, row_count: int) -> NDArray[Any]:
+        """Return a mask of the rows for which `compute_features` substitutes another level."""
+        from ..preprocessing.unseen_levels import find_unseen_levels  # it imports pandas
+
+        return find_unseen_levels(self.transformers, X, row_count)
+
     def to_coefficient_matrix(self, term_values: NDArray[Any]) -> NDArray[Any]:
         """Return shape (feature_count + 1, logit_count, *term_values.shape[1:])."""
         shape = self.columns.count + 1, len(self.classes) - 1, *term_values.shape[1:]
@@ -121,20 +130,23 @@ class Predictor:
 
     def compute_intervals(
         self, X: Any, coef: NDArray[Any], covariance: Covariance, alpha: float
-    ) -> NDArray[Any]:
-        """Each probability and its interval's limits, with shape (row_count, class_count, 3)."""
+    ) -> tuple[NDArray[Any], NDArray[Any]]:
+        """Each probability and its interval's limits, with shape (row_count, class_count, 3).
+
+        Also return a mask of the probabilities that the training rows do not determine.
+        """
         features = self.compute_features(X)
         coefficient_covariance = covariance.map(self.to_coefficient_matrix)
         class_count = len(self.classes)
         block_row_count = max(MAX_SCRATCH_ENTRIES // (class_count * max(len(coef), class_count)), 1)
-        return np.concatenate(
-            [
-                self._compute_block_intervals(
-                    features[rows], self.to_coefficient_matrix(coef), coefficient_covariance, alpha
-                )
-                for rows in split_range(features.shape[0], block_row_count)
-            ]
-        )
+        blocks = [
+            self._compute_block_intervals(
+                features[rows], self.to_coefficient_matrix(coef), coefficient_covariance, alpha
+            )
+            for rows in split_range(features.shape[0], block_row_count)
+        ]
+        intervals, is_undetermined = map(np.concatenate, zip(*blocks, strict=True))
+        return intervals, is_undetermined
 
     def _compute_block_intervals(
         self,
@@ -142,7 +154,7 @@ class Predictor:
         coefficient_matrix: NDArray[Any],
         coefficient_covariance: Covariance,
         alpha: float,
-    ) -> NDArray[Any]:
+    ) -> tuple[NDArray[Any], NDArray[Any]]:
         """Apply the delta method to the log-odds, so that the limits stay in [0, 1]."""
         logits = apply_affine_map(features, coefficient_matrix)
         probabilities, derivatives = self.compute_probabilities(logits)
@@ -163,9 +175,8 @@ class Predictor:
         )
         std_errs = row_covariance.compute_std_errs().reshape(probabilities.shape)
         half_width = coefficient_covariance.compute_critical_value(alpha) * std_errs
-        return np.stack(
-            (probabilities, expit(log_odds - half_width), expit(log_odds + half_width)), 2
-        )
+        intervals = probabilities, expit(log_odds - half_width), expit(log_odds + half_width)
+        return np.stack(intervals, 2), row_covariance.find_undetermined().reshape(std_errs.shape)
 
 
 def apply_affine_map(features: Any, coefficient_matrix: NDArray[Any]) -> NDArray[Any]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import replace
+from functools import partial
 from itertools import combinations_with_replacement
 from typing import Any
 
@@ -18,7 +19,7 @@ from ...operators.shard import Shard
 from ...solvers.driver import Solver
 from ...solvers.objective import Objective
 from ..covariance.estimation import compute_sandwich_residuals
-from ..covariance.factored_matrix import NO_TEST, Covariance, HypothesisTest
+from ..covariance.factored_matrix import NO_TEST, Covariance, HypothesisTest, compute_type_2_tests
 from ..covariance.leverage import find_single_cluster_directions
 from ..covariance.sampling_design import SamplingDesign
 from ..covariance.sandwich import RowGradients, compute_meat
@@ -31,7 +32,11 @@ _MAX_ITERATIONS = 100
 
 
 def compute_brant_tests(
-    fit: Fit, sampling: SamplingDesign, param_count: int, groups: dict[str, list[int]]
+    fit: Fit,
+    sampling: SamplingDesign,
+    param_count: int,
+    groups: dict[str, list[int]],
+    interactions: dict[str, list[str]],
 ) -> list[tuple[str, HypothesisTest]] | str:
     """Return the overall test and one for each of `groups`, or the reason why none applies."""
     feature_count = fit.data.layout.n_features
@@ -67,10 +72,9 @@ def compute_brant_tests(
                 break
     except ValueError as error:
         return f"One of its binary models has no standard errors: {error}"
-    return [
-        ("overall", overall),
-        *((name, test_equal_slopes(covariance, indices)) for name, indices in groups.items()),
-    ]
+    test_features = partial(test_equal_slopes, covariance)
+    group_tests = compute_type_2_tests(test_features, groups, interactions, covariance.residual_df)
+    return [("overall", overall), *group_tests]
 
 
 def _fit_binary_model(fit: Fit, threshold_index: int) -> Fit:
