@@ -10,6 +10,7 @@ from sklearn.utils import _safe_indexing, indexable
 
 from ...lazy_imports import to_host
 from ...problem.dataset import LocalDataset
+from ...problem.frames import get_column_names
 
 
 @dataclass
@@ -70,6 +71,9 @@ class SamplingDesign:
             dataset = replace(
                 dataset, weights=dataset.weights / dataset.weights[dataset.weights > 0].mean()
             )
+        if cov_type == "auto":
+            needs_sandwich = resolved_type != "sampling" and _lacks_trials(dataset)
+            cov_type = "HC0" if needs_sandwich else "nonrobust"
         if resolved_type == "sampling" and groups is not None and cov_type == "nonrobust":
             cov_type = "cluster"
         if (cov_type == "cluster") != (groups is not None):
@@ -112,6 +116,11 @@ class SamplingDesign:
         return self.is_survey or self.cov_type not in ("nonrobust", "quasi")
 
     @property
+    def lacks_variance(self) -> bool:
+        """Whether the rows are proportions for which a sandwich replaces an unknown variance."""
+        return self.is_robust and not self.is_survey and _lacks_trials(self.dataset)
+
+    @property
     def frequencies(self) -> NDArray[Any] | None:
         """The number of independent units in each row, or None if every row is one unit.
 
@@ -134,6 +143,14 @@ class SamplingDesign:
         unit_count = min(map(self.count_groups, self.clusterings), default=self.unit_count)
         stratum_count = 1 if self.strata is None else self.count_groups(self.strata)
         return max(unit_count - stratum_count + 1 - equation_param_count, 0)
+
+
+def _lacks_trials(dataset: LocalDataset) -> bool:
+    """Whether some row is a fraction, although no row has more than one trial."""
+    proportions = dataset.proportions
+    if proportions is None or (dataset.weights is not None and dataset.weights.max() > 1):
+        return False
+    return bool((proportions.max(1) < 1).any())
 
 
 def _resolve_weight_type(dataset: LocalDataset, weight_type: str, has_strata: bool) -> str | None:
@@ -163,8 +180,8 @@ def _split_clusterings(groups: Any, row_count: int) -> list[Any]:
         return []
     if isinstance(groups, tuple | list) and len(groups) == 2 < row_count:
         return list(groups)
-    if hasattr(groups, "columns") and len(groups.columns) <= 2:
-        return [groups[name] for name in groups.columns]
+    if (names := get_column_names(groups)) and len(names) <= 2:
+        return [groups[name] for name in names]
     labels = np.asarray(to_host(groups))
     return list(labels.T) if labels.shape in ((row_count, 1), (row_count, 2)) else [labels]
 
