@@ -287,3 +287,19 @@ def test_slopes_of_a_summary_for_the_other_class_are_rejected(credit, estimator)
             estimator(prior_coef=prior).fit(X, target)
     for prior in (model.coef_, -np.array([slopes])):
         assert_allclose(estimator(prior_coef=prior).fit(X, y).coef_, model.coef_, atol=0.01)
+
+
+def test_summary_of_an_update_on_one_class_has_the_formula_columns(credit):
+    frame, y = credit
+    model = make_pipeline(Formula(FORMULA), TorchLogisticClassifier()).fit(frame, y)
+    rows = frame[y == "bad"][:40]
+    summary = summarize(update_model(model, rows, rows["Status"]), rows, rows["Status"])
+    assert summary.concordance is None and np.isfinite(summary.std_err).all()
+    assert "Observations: 40" in str(summary)
+    assert set(summary.marginal_effects(rows).index) == {"Seniority", "Income", "Records"}
+
+
+def test_prior_coef_is_rejected_after_a_formula_that_relearns_its_knots(credit):
+    model = make_pipeline(Formula(FORMULA), TorchLogisticClassifier()).fit(*credit)
+    with pytest.raises(ValueError, match=r"does not apply to \['ns.*update_model"):
+        clone(model).set_params(torchlogisticclassifier__prior_coef=model[-1].coef_).fit(*credit)

@@ -34,7 +34,7 @@ from ..problem.features import (
     to_solver_matrix,
     warn_if_requires_grad,
 )
-from ..problem.prior import add_prior, read_prior_classes, validate_prior_sign
+from ..problem.prior import add_prior, read_prior_classes, validate_prior_sign, validate_prior_units
 from ..problem.shard_lists import (
     is_shard_list,
     join_row_values,
@@ -80,6 +80,7 @@ class InputMixin(ABC):
             self.__dict__.pop("_formula_column_names", None)
             if (names := get_formula_column_names(X)) is not None:
                 self._formula_column_names = names
+                validate_prior_units(self._get_fit_params().get("prior_coef"), X)
         if (is_float_ndarray(X) or is_float_csr(X)) and not hasattr(self, "feature_names_in_"):
             if reset:
                 self.n_features_in_ = X.shape[1]

@@ -77,7 +77,11 @@ class Formula(TransformerMixin, BaseEstimator):
 
     def fit_transform(self, X: Any, y: Any = None) -> Any:
         """Equivalent to `fit` followed by `transform`, but X is read once."""
-        return self._create_output(self._fit(X))
+        output = self._create_output(self._fit(X))
+        # The next step rejects `prior_coef` for these, since their units have just changed.
+        factors = self._design.factors.values()
+        output.refitted_factors = [factor.name for factor in factors if factor.state]
+        return output
 
     def transform(self, X: Any) -> Any:
         """Return the float64 design matrix of X, which needs only the formula's columns."""

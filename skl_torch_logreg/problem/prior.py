@@ -10,8 +10,8 @@ from scipy.sparse import issparse
 
 from ..lazy_imports import to_host
 from .columns import Columns
+from .frames import get_categorical_type, get_column_names
 from .spec import ModelSpecification
-from .targets import get_categories
 
 _MAX_MAGNITUDE = 1e38  # float32 can hold it
 
@@ -57,6 +57,15 @@ def read_prior_classes(argument: Any) -> NDArray[Any]:
     return classes
 
 
+def validate_prior_units(argument: Any, X: Any) -> None:
+    if argument is not None and (factors := getattr(X, "refitted_factors", None)):
+        raise ValueError(
+            f"prior_coef does not apply to {factors}, whose knots or scales Formula has just "
+            "learned from these rows. Use update_model, or wrap the fitted Formula in "
+            "FrozenEstimator."
+        )
+
+
 def validate_prior_sign(argument: Any, y: Any, classes: NDArray[Any]) -> None:
     """`coef_` models the second of two `classes`, but `summarize` may model the first.
 
@@ -66,7 +75,8 @@ def validate_prior_sign(argument: Any, y: Any, classes: NDArray[Any]) -> None:
     if argument is None or len(labels) != 2:
         return
     reference = getattr(argument, "attrs", {}).get("reference")
-    categories = [label for label in get_categories(y) if label in labels]
+    levels = y_type.levels if (y_type := get_categorical_type(y)) else []
+    categories = [label for label in levels if label in labels]
     if reference is None and categories and np.ndim(to_host(argument)) < 2:
         reference = categories[0]
     if reference == labels[1]:
@@ -81,8 +91,8 @@ def validate_prior_sign(argument: Any, y: Any, classes: NDArray[Any]) -> None:
 def _read_prior_coef(argument: Any, columns: Columns) -> NDArray[Any]:
     """A matrix with a row for each output. Names are matched, and omitted names give zero."""
     is_series = hasattr(argument, "keys") and np.ndim(argument) == 1
-    if hasattr(argument, "columns") and all(isinstance(name, str) for name in argument.columns):
-        rows = [dict(zip(argument.columns, row, strict=True)) for row in np.asarray(argument)]
+    if (names := get_column_names(argument)) and all(isinstance(name, str) for name in names):
+        rows = [dict(zip(names, row, strict=True)) for row in np.asarray(argument)]
     elif isinstance(argument, Mapping) or callable(argument) or is_series:
         rows = [argument]
     else:

@@ -34,13 +34,6 @@ def factorize(y: Any, n_rows: int) -> tuple[NDArray[Any], NDArray[Any]]:
     return classes, labels
 
 
-def get_categories(y: Any) -> list[Any]:
-    """The categories of a pandas Categorical or a polars Enum, which may be a frame's column."""
-    dtype: Any = y.dtype if hasattr(y, "dtype") else next(iter(getattr(y, "dtypes", ())), None)
-    declares_order = type(dtype).__name__ in ("CategoricalDtype", "Enum")
-    return list(dtype.categories) if declares_order else []
-
-
 def find_class_indices(observed_classes: NDArray[Any], classes: NDArray[Any]) -> NDArray[Any]:
     class_indices = {label: index for index, label in enumerate(classes.tolist())}
     if unknown := [label for label in observed_classes.tolist() if label not in class_indices]:

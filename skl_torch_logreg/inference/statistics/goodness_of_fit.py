@@ -91,7 +91,7 @@ def _compute_grouped_constants(dataset: LocalDataset) -> tuple[float, float]:
 
 
 def compute_ranking_statistics(fit: Fit) -> dict[str, Any]:
-    if len(fit.dataset.classes) != 2:
+    if len(fit.dataset.classes) != 2 or not fit.dataset.compute_class_totals().all():
         return {}
     is_event = (fit.data.shard.loss.labels == 1).numpy()
     logits = torch.cat(fit.likelihood.logits)[:, 0].numpy()
