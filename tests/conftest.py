@@ -1,11 +1,14 @@
 import logging
 import warnings
 from importlib import import_module
+from itertools import product
 from pathlib import Path
 
 import pytest
 import torch
+from reference_data import simulate
 
+from skl_torch_logreg import LogisticRegression
 from skl_torch_logreg.objective.result import SolverResult
 from skl_torch_logreg.problem import dispatch
 
@@ -44,6 +47,20 @@ def compiled_kernels():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(dispatch, "is_worth_compiling", lambda name: True)
         yield
+
+
+@pytest.fixture(autouse=True, scope="session")
+def compile_path_kernels(request, compiled_kernels):
+    """Divides the six slowest compilations among the xdist workers, which share the disk cache."""
+    worker = getattr(request.config, "workerinput", None)
+    if worker is None:
+        return
+    datasets = simulate(50, 4), simulate(2000, 200, density=0.01)
+    penalties = {}, {"l1_ratio": 1}, {"l1_ratio": 1, "feature_groups": {0: "a", 1: "a"}}
+    cases = list(product(penalties, datasets))
+    worker_index = int(worker["workerid"].removeprefix("gw"))
+    for params, (X, y) in cases[worker_index :: worker["workercount"]]:
+        LogisticRegression(**params).fit(X, y)
 
 
 @pytest.fixture
