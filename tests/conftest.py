@@ -64,6 +64,16 @@ def compile_path_kernels(request, compiled_kernels):
 
 
 @pytest.fixture
+def two_threads(monkeypatch):
+    """Runs torch, the kernels and subprocesses on two threads. `scripts/test` defaults to one."""
+    original_thread_count = torch.get_num_threads()
+    monkeypatch.setenv("OMP_NUM_THREADS", "2")
+    torch.set_num_threads(2)
+    yield
+    torch.set_num_threads(original_thread_count)
+
+
+@pytest.fixture
 def torch_solver(monkeypatch):
     """Dispatches every fit to `Executor.TORCH`."""
     monkeypatch.setattr(dispatch, "select_executor", lambda *args: dispatch.Executor.TORCH)

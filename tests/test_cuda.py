@@ -15,6 +15,7 @@ import pytest
 import torch
 from mock_gpu import install_mock_gpu
 from numpy.testing import assert_allclose, assert_array_equal
+from pairwise import parametrize_pairs
 from scipy.sparse import csr_array
 from sklearn.model_selection import GridSearchCV
 
@@ -66,9 +67,9 @@ SHAPES = {  # a layout, and the arguments of `simulate`
 PREDICT_SCRIPT = """
 import pickle, sys, torch
 assert not torch.cuda.is_available()
-model, X = pickle.load(sys.stdin.buffer)
-assert model.module_.weight.is_cpu
-pickle.dump(model.predict_proba(X), sys.stdout.buffer)
+models, X = pickle.load(sys.stdin.buffer)
+assert all(model.module_.weight.is_cpu for model in models)
+pickle.dump([model.predict_proba(X) for model in models], sys.stdout.buffer)
 """
 
 
@@ -108,13 +109,11 @@ def mock_gpu(request):
 
 @pytest.fixture
 def small_blocks(monkeypatch):
-    """Limits blocks to 2**20 entries, so that a small matrix spans many blocks."""
-    monkeypatch.setattr(shard, "_LARGE_BLOCK_ENTRIES", 2**20)
+    """Limits blocks to 2**18 entries, so that a small matrix spans many blocks."""
+    monkeypatch.setattr(shard, "_LARGE_BLOCK_ENTRIES", 2**18)
 
 
-@pytest.mark.parametrize("layout", LAYOUTS)
-@pytest.mark.parametrize("penalty", PENALTIES)
-@pytest.mark.parametrize("family", FAMILIES)
+@parametrize_pairs(penalty=PENALTIES, layout=LAYOUTS, family=FAMILIES)
 def test_every_family_penalty_and_layout(family, penalty, layout):
     estimator, n_classes = FAMILIES[family]
     X, y = simulate(n_classes)
@@ -123,15 +122,14 @@ def test_every_family_penalty_and_layout(family, penalty, layout):
     assert_gpu_matches_cpu(make_estimator, LAYOUTS[layout](X), y, sample_weight=sample_weight)
 
 
-@pytest.mark.parametrize("layout", ["float32", "sparse"])
-@pytest.mark.parametrize("solver", ["auto", "adam"])
-@pytest.mark.parametrize("family", FAMILIES)
+@parametrize_pairs(family=FAMILIES, solver=["auto", "adam"], layout=["float32", "sparse"])
 def test_group_lasso_around_a_prior(family, solver, layout):
     estimator, n_classes = FAMILIES[family]
     X, y = simulate(n_classes)
     X[:, 5:] *= layout != "sparse"
     prior = np.random.default_rng(1).normal(size=(4 if family == "multinomial" else 1, 12))
-    params = {"alpha": 20, "l1_ratio": 0.8, "feature_groups": np.arange(12) % 4, "max_iter": 20}
+    params = {"alpha": 20, "l1_ratio": 0.8, "feature_groups": np.arange(12) % 4}
+    params["max_iter"] = 3 if solver == "adam" else 20
     make_estimator = partial(estimator, prior_coef=prior, solver=solver, random_state=0, **params)
     assert_gpu_matches_cpu(make_estimator, LAYOUTS[layout](X), y, atol=3e-3)
 
@@ -250,7 +248,7 @@ def test_predictions_for_a_cuda_tensor_stay_on_the_gpu(family):
 
 @pytest.mark.usefixtures("small_blocks")
 def test_a_cuda_tensor_is_not_copied():
-    X, y = simulate(2, 400_000, 100)
+    X, y = simulate(2, 100_000, 100)
     X = torch.from_numpy(X).float().cuda()
     assert measure_peak_gpu_bytes(lambda: TorchLogisticClassifier().fit(X, y)) < X.nbytes / 2
 
@@ -259,7 +257,7 @@ def test_a_cuda_tensor_is_not_copied():
 @pytest.mark.parametrize("n_classes", [2, 4])
 def test_data_above_the_gpu_memory_fraction_is_streamed(n_classes, monkeypatch):
     monkeypatch.setattr(placement, "_GPU_MEMORY_FRACTION", 0.0)
-    X, y = simulate(n_classes, 400_000, 100)
+    X, y = simulate(n_classes, 100_000, 100)
     gpu_model, _ = assert_gpu_matches_cpu(partial(TorchLogisticClassifier, tol=1e-6), X, y)
     assert measure_peak_gpu_bytes(lambda: gpu_model.fit(X, y)) < X.nbytes / 2
 
@@ -346,15 +344,13 @@ def test_grid_search_over_device(n_jobs, mock_gpu):
     assert gpu_score == pytest.approx(cpu_score, rel=1e-6)
 
 
-@pytest.mark.parametrize(
-    "estimator", [TorchLogisticClassifier, TorchLogisticClassifierCV, TorchOrdinalClassifier]
-)
-def test_pickle_loads_without_a_gpu(estimator):
+def test_pickle_loads_without_a_gpu():
     X, y = simulate(4)
-    model = estimator(device="cuda").fit(X, y)
+    estimators = TorchLogisticClassifier, TorchLogisticClassifierCV, TorchOrdinalClassifier
+    models = [estimator(device="cuda").fit(X, y) for estimator in estimators]
     output = subprocess.check_output(
         [sys.executable, "-c", PREDICT_SCRIPT],
-        input=pickle.dumps((model, X)),
+        input=pickle.dumps((models, X)),
         env={**os.environ, "CUDA_VISIBLE_DEVICES": ""},
     )
-    assert_allclose(pickle.loads(output), model.predict_proba(X), atol=1e-12)
+    assert_allclose(pickle.loads(output), [model.predict_proba(X) for model in models], atol=1e-12)

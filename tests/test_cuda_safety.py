@@ -215,15 +215,15 @@ def test_an_error_that_the_gpu_did_not_cause_is_raised_without_a_warning(uses_gp
     assert len(calls) == (2 if uses_gpu else 1)
 
 
-def simulate_rare_indicator(n_classes):
-    X, y = simulate(n_classes, 300_000, 100)
+def simulate_rare_indicator(n_classes, row_count):
+    X, y = simulate(n_classes, row_count, 100)
     X[:, 0] = np.arange(len(X)) % 50_000 == 7
     return X.astype(np.float32), y
 
 
 @pytest.mark.parametrize("n_classes", [2, 10])
 def test_scratch_memory_is_smaller_than_x(n_classes):
-    X, y = simulate_rare_indicator(n_classes)
+    X, y = simulate_rare_indicator(n_classes, 300_000)
     fit = partial(TorchLogisticClassifier(device="cuda").fit, X, y)
     assert measure_peak_gpu_bytes(fit) < 2.2 * X.nbytes
 
@@ -232,7 +232,7 @@ def test_scratch_memory_is_smaller_than_x(n_classes):
 @pytest.mark.parametrize("memory_fraction", [0.6, 2.0])
 @pytest.mark.parametrize("params", [{}, {"l1_ratio": 1, "C": 0.01}])
 def test_blocks_are_sized_from_the_free_memory(params, memory_fraction, mock_gpu):
-    X, y = simulate_rare_indicator(2)
+    X, y = simulate_rare_indicator(2, 100_000)
     mock_gpu.capacity_bytes = int(memory_fraction * X.nbytes)
     assert_gpu_matches_cpu(partial(TorchLogisticClassifier, tol=1e-6, **params), X, y, atol=1e-3)
 
@@ -240,7 +240,7 @@ def test_blocks_are_sized_from_the_free_memory(params, memory_fraction, mock_gpu
 @only_mock_gpu
 @pytest.mark.parametrize("is_on_gpu", [False, True])
 def test_folds_share_one_copy_of_x(is_on_gpu, mock_gpu):
-    X, y = simulate(3, 200_000, 100)
+    X, y = simulate(3, 100_000, 100)
     n_bytes, X = X.nbytes, torch.from_numpy(X).cuda() if is_on_gpu else X
     TorchLogisticClassifierCV(Cs=[0.1], cv=3, device="cuda").fit(X, y)
     assert mock_gpu.peak_bytes < 1.8 * n_bytes

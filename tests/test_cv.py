@@ -66,6 +66,7 @@ def test_matches_a_grid_search_over_both_axes(convert_input):
     assert_allclose(model.predict_proba(X), search.predict_proba(X), atol=1e-5)
 
 
+@pytest.mark.usefixtures("two_threads")
 def test_n_jobs_preserves_results_and_progress_bar_counts_fits(capsys):
     X, y = simulate(300, 40, 5)
     threaded = ClassifierCV(Cs=3, n_jobs=2, verbose=1).fit(X, y)

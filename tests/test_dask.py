@@ -172,7 +172,7 @@ def test_solvers_for_larger_problems(
 
 
 def test_empty_sparse_columns_are_not_transferred(cluster):
-    X = random_array((600, 200_000), density=2e-5, random_state=0, format="csr")
+    X = random_array((600, 200_000), density=2e-5, rng=0, format="csr")
     y = make_problem()[1]
     with measure_traffic() as traffic:
         model = TorchLogisticClassifier(**STRICT_TOLERANCE).fit(to_dask_array(X), y)

@@ -180,6 +180,7 @@ def test_saved_models_load(path):
 @pytest.mark.parametrize(
     "mode", [torch.no_grad, torch.inference_mode, lambda: torch.autocast("cpu")]
 )
+@pytest.mark.usefixtures("two_threads")
 def test_fit_ignores_torch_modes_and_preserves_global_state(solver, mode):
     X, y = simulate(12_000, 90, 4)
     X = X.astype(np.float32)
@@ -215,6 +216,7 @@ def test_failed_or_interrupted_fit_leaves_the_model_unchanged(estimator, monkeyp
     assert pickle.dumps(model) == initial_pickle
 
 
+@pytest.mark.usefixtures("two_threads")
 def test_concurrent_fit_and_predict():
     problems = [simulate(40_000, 30, 2 + seed % 2, seed) for seed in range(4)]
     models = [Classifier().fit(*problem) for problem in problems]

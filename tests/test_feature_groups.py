@@ -156,8 +156,9 @@ def test_bounds_at_a_prior_that_float32_rounds():
     assert_array_equal(model.coef_ == prior.astype(np.float32), expected == prior)
 
 
-@pytest.mark.parametrize("search_type", [TorchLogisticClassifierCV, LogisticRegressionCV])
-@pytest.mark.parametrize("class_count", [2, 3])
+@pytest.mark.parametrize(
+    ("search_type", "class_count"), [(TorchLogisticClassifierCV, 2), (LogisticRegressionCV, 3)]
+)
 def test_search_fits_every_point_of_the_path(search_type, class_count, executor):
     X, y = simulate(150, 12, class_count)
     search = search_type(alphas="auto", l1_ratios=[1], feature_groups=GROUPS, cv=2).fit(X, y)

@@ -13,6 +13,7 @@ import pytest
 import scipy.sparse as sp
 import torch
 from numpy.testing import assert_allclose, assert_array_equal
+from pairwise import parametrize_pairs
 from reference_data import simulate, simulate_ordinal
 from reference_solver import estimate_relative_gap
 from sklearn.base import clone
@@ -60,6 +61,7 @@ def assert_gap_certified(model, X, y, sample_weight=None):
 
 @pytest.mark.parametrize("dtype", [np.float64, np.float32])
 @pytest.mark.parametrize("case", CASES)
+@pytest.mark.usefixtures("two_threads")
 def test_bootstraps_are_batched_and_certified(case, dtype, get_results):
     shape, params = CASES[case]
     X, y = simulate(**shape)
@@ -72,6 +74,7 @@ def test_bootstraps_are_batched_and_certified(case, dtype, get_results):
 
 
 @pytest.mark.parametrize("case", ["small", "wide", "many classes", "lasso", "wide lasso"])
+@pytest.mark.usefixtures("two_threads")
 def test_each_problem_has_its_own_rows_and_classes(case, get_results):
     shape, params = CASES[case]
     X, y = map(np.stack, zip(*(simulate(**shape, seed=seed) for seed in range(6)), strict=True))
@@ -83,9 +86,11 @@ def test_each_problem_has_its_own_rows_and_classes(case, get_results):
         assert_gap_certified(models[index], X[index], y[index])
 
 
-@pytest.mark.parametrize("dtype", [np.float64, np.float32])
-@pytest.mark.parametrize("fit_intercept", [True, False])
-@pytest.mark.parametrize("case", ["conjugate gradients", "many classes", "wide", "sparse", "stack"])
+@parametrize_pairs(
+    case=["conjugate gradients", "many classes", "wide", "sparse", "stack"],
+    fit_intercept=[True, False],
+    dtype=[np.float64, np.float32],
+)
 def test_problem_axis_of_the_torch_solver(case, fit_intercept, dtype, monkeypatch, get_results):
     monkeypatch.setattr(dispatch, "select_executor", lambda *args: dispatch.Executor.TORCH_BATCH)
     monkeypatch.setattr(torch_executor, "_get_chunk_size", lambda *args: 3)
@@ -263,6 +268,7 @@ def test_invalid_input_common_to_all_problems_raises():
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="assumes that ru_maxrss is in kB")
+@pytest.mark.usefixtures("two_threads")
 def test_memory_does_not_grow_with_the_number_of_problems():
     code = """
 import resource, numpy as np

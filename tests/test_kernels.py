@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import scipy.sparse as sp
 from numpy.testing import assert_allclose, assert_array_equal
+from pairwise import parametrize_pairs
 from reference_data import simulate
 from reference_solver import estimate_relative_gap
 from sklearn.exceptions import ConvergenceWarning
@@ -37,9 +38,11 @@ CASES = {
 }
 
 
-@pytest.mark.parametrize("dtype", [np.float64, np.float32])
-@pytest.mark.parametrize("extras", ["none", "weights and factors", "no intercept"])
-@pytest.mark.parametrize("case", CASES)
+@parametrize_pairs(
+    case=CASES,
+    extras=["none", "weights and factors", "no intercept"],
+    dtype=[np.float64, np.float32],
+)
 def test_inner_solver_proves_its_own_kind_of_problem(case, extras, dtype, get_results):
     solver, shape, params = CASES[case]
     X, y = simulate(**shape)

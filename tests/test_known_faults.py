@@ -213,6 +213,7 @@ def test_empty_columns_use_no_solver_memory():
 
 @pytest.mark.parametrize("n_classes", [2, 3])
 @pytest.mark.parametrize("index_dtypes", [("i8", "i4"), ("i4", "i8"), ("u4", "u4"), ("i2", "i4")])
+@pytest.mark.usefixtures("two_threads")
 def test_mismatched_sparse_index_dtypes(index_dtypes, n_classes):
     X, y = simulate(30_000, 5000, n_classes, density=0.002)
     X_recast = X.copy()

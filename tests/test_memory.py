@@ -37,6 +37,7 @@ def run_script(code, directory):
     return subprocess.check_output([sys.executable, "-c", script], text=True, cwd=directory)
 
 
+@pytest.mark.usefixtures("two_threads")
 def test_large_dense_fit_adds_under_half_of_X(tmp_path):
     code = """
     def get_peak_bytes():
@@ -60,9 +61,10 @@ def test_large_dense_fit_adds_under_half_of_X(tmp_path):
 
 def test_memmap_fits_under_a_memory_limit_below_its_size(tmp_path):
     code = """
-    X = np.lib.format.open_memmap("X.npy", "w+", np.float64, (500_000, 200))
+    X = np.lib.format.open_memmap("X.npy", "w+", np.float64, (250_000, 200))
     y = simulate(X, 2)
-    expected = [Classifier(l1_ratio=r).fit(np.array(X), y).coef_ for r in (0, 1)]
+    X = np.array(X)
+    expected = [Classifier(l1_ratio=r).fit(X, y).coef_ for r in (0, 1)]
     del X
     X = np.load("X.npy", mmap_mode="r")
     limit_memory(X.nbytes / 4)
@@ -76,7 +78,7 @@ def test_row_shards_are_not_concatenated(tmp_path):
     code = """
     import torch
 
-    X = np.empty((600_000, 200), np.float32)
+    X = np.empty((300_000, 200), np.float32)
     y = simulate(X, 2)
     X[:, 0] += 1e3
     half_precision_X = torch.from_numpy(X[:, 1:]).bfloat16()

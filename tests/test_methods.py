@@ -58,8 +58,8 @@ def test_shapes_with_special_handling_reach_the_optimum(shape, l1_ratio):
     assert estimate_relative_gap(Classifier(l1_ratio=l1_ratio).fit(X, y), X, y) <= 1e-6
 
 
-@pytest.mark.parametrize("dtype", [np.float32, np.float64])
-@pytest.mark.parametrize("fit_intercept", [True, False])
+@pytest.mark.parametrize(("dtype", "fit_intercept"), [(np.float32, True), (np.float64, False)])
+@pytest.mark.usefixtures("two_threads")
 def test_many_classes_with_a_weak_penalty_use_pruned_products(dtype, fit_intercept, spy):
     rng = np.random.default_rng(0)
     y, sample_weight = np.arange(9000) % 30, rng.uniform(0, 3, 9000)

@@ -43,14 +43,9 @@ def problem(request):
     X, y = SHAPES[request.param]()
     X = X.astype(np.float32).astype(float)  # the same problem in both dtypes
     sample_weight = np.random.default_rng(0).integers(0, 4, len(y)).astype(float)
-    return (
-        X,
-        y,
-        sample_weight,
-        objective(
-            fit_sklearn_reference(X, y, sample_weight, "newton-cg"), X, y, weights=sample_weight
-        ),
-    )
+    solver = "newton-cholesky" if request.param in ("many classes", "raw digits") else "newton-cg"
+    reference = fit_sklearn_reference(X, y, sample_weight, solver)
+    return X, y, sample_weight, objective(reference, X, y, weights=sample_weight)
 
 
 def compute_gap(model, problem):
@@ -59,6 +54,7 @@ def compute_gap(model, problem):
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [(np.float64, 1e-6), (np.float32, 1e-5)])
+@pytest.mark.usefixtures("two_threads")
 def test_default_accuracy(problem, dtype, tolerance):
     X, y, sample_weight, _ = problem
     model = Classifier().fit(X.astype(dtype), y, sample_weight)
@@ -66,6 +62,7 @@ def test_default_accuracy(problem, dtype, tolerance):
     assert abs(compute_gap(model, problem)) < tolerance
 
 
+@pytest.mark.usefixtures("two_threads")
 def test_sorted_shifted_and_column_major(problem):
     X, y, sample_weight, _ = problem
     order = y.argsort()
@@ -105,6 +102,7 @@ def test_small_tol_reaches_rounding_level(problem):
     )
 
 
+@pytest.mark.usefixtures("two_threads")
 def test_two_fits_agree_exactly(problem):
     X, y = problem[:2]
     assert_array_equal(Classifier().fit(X, y).coef_, Classifier().fit(X, y).coef_)
@@ -133,6 +131,7 @@ def test_thread_count_respects_the_container_cpu_quota(monkeypatch):
         torch.set_num_threads(original_thread_count)
 
 
+@pytest.mark.usefixtures("two_threads")
 def test_kernels_without_openmp(monkeypatch):
     X, y = SHAPES["tall"]()
     expected = Classifier().fit(X, y).coef_

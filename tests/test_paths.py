@@ -24,6 +24,7 @@ from skl_torch_logreg import fit_many
         ({"n": 600, "d": 700, "density": 0.08}, 1),
     ],
 )
+@pytest.mark.usefixtures("two_threads")
 def test_problem_batches_certify_each_path_point_on_its_training_rows(shape, l1_ratio, get_results):
     X, y = simulate(**shape)
     sample_weight = np.random.default_rng(0).uniform(0.5, 3, len(y))
