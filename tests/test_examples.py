@@ -125,11 +125,16 @@ def test_a_bad_file_is_explained(run, capsys, text, message):
 
 @pytest.mark.parametrize("separator", [";", "\t"])
 @pytest.mark.parametrize("quoting", [csv.QUOTE_MINIMAL, csv.QUOTE_NONNUMERIC])
-def test_semicolons_and_tabs_are_read_like_commas(run, separator, quoting):
+def test_semicolons_and_tabs_are_read_like_commas(separator, quoting, tmp_path):
+    read_table = runpy.run_path(str(EXAMPLES / "_tables.py"))["read_table"]
     table = load_wine(as_frame=True).frame.rename(columns={"target": "type", "ash": "ash content"})
-    table.to_csv("commas.csv", index=False)
-    table.to_csv("other.csv", index=False, sep=separator, quoting=quoting)
-    assert run("wheat_seeds", "other.csv") == run("wheat_seeds", "commas.csv")
+    table.to_csv(tmp_path / "commas.csv", index=False)
+    table.to_csv(tmp_path / "other.csv", index=False, sep=separator, quoting=quoting)
+    X, y = read_table(tmp_path / "other.csv", "type", None)
+    expected_X, expected_y = read_table(tmp_path / "commas.csv", "type", None)
+    assert X.shape == (178, 13)
+    pd.testing.assert_frame_equal(X, expected_X)
+    pd.testing.assert_series_equal(y, expected_y)
 
 
 def test_bootstrap_intervals(run):
