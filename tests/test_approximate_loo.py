@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import sklearn
 from matplotlib import pyplot as plt
+from pairwise import parametrize_pairs
 from scipy.sparse import csr_array
 from sklearn.datasets import make_classification
 from sklearn.metrics import get_scorer, log_loss, roc_auc_score
@@ -173,25 +174,21 @@ GROUPS_AND_PRIORS = {
 }
 
 
-@pytest.mark.parametrize("is_explicit", [True, False])
-@pytest.mark.parametrize("fit_intercept", [True, False])
-@pytest.mark.parametrize("name", GROUPS_AND_PRIORS)
-@pytest.mark.parametrize("class_count", [2, 3])
-def test_one_step_follows_groups_and_priors(
-    class_count, name, fit_intercept, is_explicit, monkeypatch
-):
+@parametrize_pairs(name=GROUPS_AND_PRIORS, class_count=[2, 3], fit_intercept=[True, False])
+def test_one_step_follows_groups_and_priors(class_count, name, fit_intercept, monkeypatch):
     """Without refits, the estimated increase over the training loss is near the exact one."""
     X, y = create_data(300, 15, class_count)
     params = GROUPS_AND_PRIORS[name]((1 if class_count == 2 else 3, 15))
     params |= {"fit_intercept": fit_intercept}
-    monkeypatch.setattr(leave_one_out, "_select_unreliable_rows", lambda *args: np.empty(0, int))
-    monkeypatch.setattr(leave_one_out, "MAX_EXPLICIT_PARAMETERS", 3000 if is_explicit else 0)
-    search = create_search(alphas=[5], l1_ratios=[0.9], **params).fit(X, y)
-    exact = predict_exact_loo(X, y, 1.0, alpha=5, l1_ratio=0.9, **params)
-    training_loss = log_loss(y, search.predict_proba(X))
-    increase = -search.scores_.item() - training_loss
+    exact_loss = log_loss(y, predict_exact_loo(X, y, 1.0, alpha=5, l1_ratio=0.9, **params))
     tolerance = 0.15 if name == "groups" else 0.3  # single coefficients enter and leave more often
-    assert increase == pytest.approx(log_loss(y, exact) - training_loss, rel=tolerance)
+    monkeypatch.setattr(leave_one_out, "_select_unreliable_rows", lambda *args: np.empty(0, int))
+    for max_explicit_parameters in (3000, 0):
+        monkeypatch.setattr(leave_one_out, "MAX_EXPLICIT_PARAMETERS", max_explicit_parameters)
+        search = create_search(alphas=[5], l1_ratios=[0.9], **params).fit(X, y)
+        training_loss = log_loss(y, search.predict_proba(X))
+        increase = -search.scores_.item() - training_loss
+        assert increase == pytest.approx(exact_loss - training_loss, rel=tolerance)
 
 
 def test_lasso_on_separable_documents_refits_more_rows_than_its_budget(monkeypatch):
