@@ -7,7 +7,7 @@ import numpy as np
 from ..nn.history import create_records
 from .mirror import DeferredArray
 
-FORMAT_VERSION = 4
+FORMAT_VERSION = 5
 _MAX_SAVED_STREAM_EPOCHS = 20
 _FORMAT_3_DESCENT_NAMES = {
     "memory": "moments",
@@ -64,6 +64,8 @@ def restore_state(saved_state: dict[str, Any], defaults: dict[str, Any]) -> dict
         _migrate_format_1(state)
     if version <= 3:
         _migrate_format_3(state, defaults)
+    if version <= 4 and "_stream" in state:
+        state["_stream"] = _migrate_format_4_stream(state["_stream"])
     return defaults | state
 
 
@@ -100,3 +102,13 @@ def _migrate_format_3(state: dict[str, Any], defaults: dict[str, Any]) -> None:
     if "Cs_" in state:
         state["alphas_"] = 1 / state["Cs_"]
         state["alpha_"] = 1 / state["C_"]
+
+
+def _migrate_format_4_stream(stream: dict[str, Any]) -> dict[str, Any]:
+    """Format 4 has no sums of logarithms, and its sparse table has no sum of the values."""
+    stream = dict(stream)
+    if descent := stream.get("descent"):
+        stream["descent"] = descent | {"sums": np.pad(descent["sums"], ((0, 3), (0, 0)))}
+    if sparse := stream.get("sparse"):
+        stream["sparse"] = sparse | {"table": np.insert(sparse["table"], [4, 6, 6, 6], 0.0, axis=1)}
+    return stream

@@ -36,7 +36,7 @@ from .base import STOCHASTIC_SOLVERS, LogisticEstimator
 from .mirror import DeferredArray, ModelArrays
 from .reporters import ProgressBar
 from .serialization import detach_stream
-from .streaming import fit_sparse_chunk, update_drift_detector
+from .streaming import RESTART_PARAMETERS, fit_sparse_chunk, update_drift_detector
 
 
 class SingleModelEstimator(LogisticEstimator):
@@ -185,9 +185,14 @@ class SingleModelEstimator(LogisticEstimator):
         -------
         self
         """
-        return self._fit_with_cpu_fallback(lambda: self._fit_chunk(X, y, classes, sample_weight))
+        previous_params = self._get_fit_params()
+        is_restarted = any(previous_params.get(k) != vars(self).get(k) for k in RESTART_PARAMETERS)
+        fit_chunk = partial(self._fit_chunk, X, y, classes, sample_weight, is_restarted)
+        return self._fit_with_cpu_fallback(fit_chunk)
 
-    def _fit_chunk(self, X: Any, y: Any, classes: Any, sample_weight: Any) -> None:
+    def _fit_chunk(
+        self, X: Any, y: Any, classes: Any, sample_weight: Any, is_restarted: bool
+    ) -> None:
         if getattr(self, "multi_class", None) == "ovr" or self._get_link() is not LogisticLink:
             raise ValueError(
                 "partial_fit fits one model, so it supports neither target_type='multilabel' nor "
@@ -202,7 +207,16 @@ class SingleModelEstimator(LogisticEstimator):
         classes = dataset.classes if classes is None and self._has_proportions() else classes
         dataset = dataset.with_classes(self._resolve_stream_classes(classes))
         stream = self._stream = dict(getattr(self, "_stream", {"n_rows": 0}))
+        if is_restarted:
+            for key in ("descent", "sparse", "net"):
+                stream.pop(key, None)
+        previous_order = getattr(self, "order_", None)
         self.classes_, spec = dataset.classes, self._create_spec(dataset, y)
+        if previous_order is not None and not np.array_equal(previous_order, vars(self)["order_"]):
+            raise ValueError(
+                f"order={vars(self)['order_'].tolist()} is not the same as on the last call: "
+                f"{previous_order.tolist()}. Set order to the latter, or start a new model."
+            )
         has_coef = self.__sklearn_is_fitted__() and not self._has_deferred_coef()
         if has_coef and not self._is_compatible_model({}, self._get_model_tensors()):
             raise ValueError(

@@ -35,6 +35,9 @@ from ..stochastic.sparse_state import SparseState
 from ..stochastic.sparse_stream import ExportOptions, SparseChunk
 from .mirror import DeferredArray
 
+# The state of the descent depends on these, so after a change it restarts from the coefficients.
+RESTART_PARAMETERS = "fit_intercept", "intercept_scaling", "solver"
+
 
 def update_drift_detector(stream: dict[str, Any], minibatches: list[tuple[int, float]]) -> None:
     """On an alarm, restart the schedules of the learning rate, the batch size and the average."""

@@ -14,9 +14,11 @@ from .compilation import inlined, kernel
 from .linalg import Array
 
 RIDGE, LASSO, LOWER, UPPER = range(4)
-SQUARE_SUM, FOURTH_POWER_SUM, SCALE = range(4, 7)  # of the column's values
-SECOND_MOMENT, STEP_SIZE, CLOCK, LAST_STEP, UPDATE_COUNT = range(7, 12)
-COEF = 12
+# The sums of `stochastic.column_statistics`
+SUM, SQUARE_SUM, FOURTH_POWER_SUM, NONZERO_WEIGHT, LOG_SUM, LOG_SQUARE_SUM = range(4, 10)
+SCALE, SECOND_MOMENT, STEP_SIZE, CLOCK, LAST_STEP, UPDATE_COUNT = range(10, 16)
+COEF = 16
+_MAGNITUDE_BITS = 2**63 - 1
 
 
 @inlined
@@ -55,11 +57,12 @@ def mark_slots(entry_slots: Array, is_used: Array) -> None:
 
 
 @kernel
-def copy_records(table: Array, slots: Array) -> Array:
-    records = np.empty((len(slots), table.shape[1]))
+def copy_records(table: Array, slots: Array, start_field: int, stop_field: int) -> Array:
+    records = np.empty((len(slots), stop_field - start_field))
     for index in range(len(slots)):
-        for field in range(table.shape[1]):
-            records[index, field] = table[slots[index], field]
+        source = table[slots[index], start_field:stop_field]
+        for field in range(len(source)):
+            records[index, field] = source[field]
     return records
 
 
@@ -67,11 +70,19 @@ def copy_records(table: Array, slots: Array) -> Array:
 def add_column_moments(
     table: Array, values: Array, entry_slots: Array, indptr: Array, weights: Array
 ) -> None:
+    """The bits of a float are its log2, scaled and shifted, to within 0.09."""
+    bits = values.view(np.int64)
     for row in range(len(weights)):
         for entry in range(np.uint64(indptr[row]), np.uint64(indptr[row + 1])):
-            square = values[entry] * values[entry]
-            table[entry_slots[entry], SQUARE_SUM] += weights[row] * square
-            table[entry_slots[entry], FOURTH_POWER_SUM] += weights[row] * square * square
+            slot, value = entry_slots[entry], values[entry]
+            weight = weights[row] if value != 0.0 else 0.0
+            logarithm = (bits[entry] & _MAGNITUDE_BITS) * 2.0**-52 - 1023.0
+            table[slot, SUM] += weight * value
+            table[slot, SQUARE_SUM] += weight * value**2
+            table[slot, FOURTH_POWER_SUM] += weight * value**4
+            table[slot, NONZERO_WEIGHT] += weight
+            table[slot, LOG_SUM] += weight * logarithm
+            table[slot, LOG_SQUARE_SUM] += weight * logarithm**2
 
 
 @kernel
@@ -114,6 +125,8 @@ def update_scales(
                 table[slot, COEF + index] = initial + fraction * (
                     table[slot, COEF + index] - initial
                 )
+        elif scale > 4.0 * table[slot, SCALE]:  # an outlier or an offset has left the sums
+            table[slot, SECOND_MOMENT] *= (table[slot, SCALE] / scale) ** 2
         table[slot, SCALE] = scale
         total_variance += variance * scale * scale
     return total_variance

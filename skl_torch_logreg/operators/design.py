@@ -114,7 +114,7 @@ class Design(Operator):
 
     @abstractmethod
     def standardize(self, mean: Tensor, scale: Tensor, dtype: torch.dtype) -> Self:
-        """The design of (X - mean) * scale, for a block of rows. If X is sparse, mean is zero."""
+        """The design of (X - mean) * scale, for a block of rows. A mean fills a sparse column."""
 
     def split(self, minibatch_size: int) -> list[Self]:
         """Consecutive minibatches."""

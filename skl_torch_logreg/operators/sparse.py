@@ -25,6 +25,19 @@ with warnings.catch_warnings():
     torch.zeros((1, 1), device="cpu").to_sparse_csr()
 
 
+def center_columns(X: csr_array, origins: dict[int, float]) -> csr_array:
+    """Subtract `origins` from their columns, at a cost independent of the number of columns."""
+    if not origins:
+        return X
+    if not X.has_canonical_format:  # SciPy would allocate a dense row
+        X = X.copy()
+        X.sum_duplicates()
+    row_count = X.shape[0]
+    columns, values = zip(*sorted(origins.items()), strict=True)
+    pattern = np.tile(columns, row_count), np.arange(row_count + 1) * len(columns)
+    return X - csr_array((np.tile(values, row_count), *pattern), X.shape)
+
+
 @dataclass
 class SparseDesign(Design):
     """A CSR matrix. SciPy slices it and torch multiplies it."""
@@ -74,7 +87,10 @@ class SparseDesign(Design):
         return self._with_values(abs(self.matrix.data.astype(float, copy=False)) ** exponent)
 
     def standardize(self, mean: Tensor, scale: Tensor, dtype: torch.dtype) -> Self:
-        return self._with_values(self.matrix.data * to_host(scale)[self.matrix.indices])
+        columns = np.flatnonzero(means := to_host(mean))
+        origins = dict(zip(columns, means[columns], strict=True))
+        centered = replace(self, matrix=center_columns(self.matrix, origins))
+        return centered._with_values(centered.matrix.data * to_host(scale)[centered.matrix.indices])
 
     def _with_values(self, values: Any) -> Self:
         pattern = self.matrix.indices, self.matrix.indptr

@@ -16,7 +16,7 @@ from ..operators.threads import limit_threads
 from ..solvers.objective import Objective
 from .rules import Adam, Momentum, UpdateRule
 from .schedule import compute_adam_lr
-from .standardization import TYPICAL_CURVATURE, Standardization, compute_column_sums
+from .standardization import TYPICAL_CURVATURE, Standardization, add_column_sums
 from .stream import StreamState
 
 _MIN_THREADED_WORK = 300_000
@@ -38,9 +38,16 @@ class Descent:
         self._objective, self._shard, self._dtype = objective, data.shard, data.dtype
         self._arguments = batch_size, stream
         self.batch_size = min(batch_size, data.statistics.n_rows)
+        is_centered = objective.has_free_intercepts
         state = stream or StreamState.create(start, objective.layout.n_features)
-        self._state = self._add_column_sums(state)
-        settings = self._is_centered, batch_size, stream is not None
+        self._state, corrector = add_column_sums(state, data.shard, is_centered)
+        self._row_indices, multipliers = corrector.compute_visits(batch_size)
+        self.minibatch_count = -(-len(self._row_indices) // self.batch_size)
+        self._multipliers, self._loss = None, data.shard.loss
+        if multipliers is not None:
+            self._multipliers = start.new_tensor(multipliers)
+            self._loss = self._loss.with_weights(self._multipliers)
+        settings = is_centered, batch_size, stream is not None
         self._coordinates = self._previous_coordinates = Standardization.create(
             objective, self._state, *settings
         )
@@ -54,21 +61,6 @@ class Descent:
         )
         self.standardized_params = self.convert_stream_params(start)
         self._full_batch: Block | None = None
-
-    @property
-    def _is_centered(self) -> bool:
-        return self._objective.has_free_intercepts and not self._objective.data.statistics.is_sparse
-
-    def _add_column_sums(self, state: StreamState) -> StreamState:
-        origin, sums = state.origin, state.sums
-        if self._is_centered and not sums.any():
-            first = compute_column_sums(self._objective, origin)
-            origin = first[1] / first[0]
-        elif not self._is_centered and origin.any():  # a sparse chunk after dense ones
-            origin, sums = torch.zeros_like(origin), torch.zeros_like(sums)
-        sums = sums + compute_column_sums(self._objective, origin)
-        row_count = state.row_count + self._objective.data.statistics.n_rows
-        return replace(state, origin=origin, sums=sums, row_count=row_count)
 
     @property
     def total_weight(self) -> float:
@@ -121,11 +113,14 @@ class Descent:
     def _estimate_max_variance(self) -> float:
         """The largest eigenvalue of the standardised covariance, by power iteration on a sample."""
         n, d = self._shard.design.shape
-        rows = self._shard.design.select_rows(slice(None, None, n // 2000 | 1))
+        sample = slice(None, None, n // 2000 | 1)
+        rows = self._shard.design.select_rows(sample)
         design = self._coordinates.transform_design(rows, torch.float64)
+        weights = 1.0 if self._multipliers is None else self._multipliers[sample, None].square()
         vector = torch.from_numpy(np.random.default_rng(0).normal(size=(d, 1))).to(design.device)
         for _ in range(8):
-            vector = design.multiply_transposed(design.multiply(vector / (vector.norm() + 1e-300)))
+            logits = design.multiply(vector / (vector.norm() + 1e-300))
+            vector = design.multiply_transposed(logits * weights)
         return 1 + vector.norm().item() / design.shape[0]
 
     def iterate_minibatches(
@@ -133,13 +128,13 @@ class Descent:
     ) -> Generator[tuple[NDArray[Any] | None, Block], None, None]:
         """Yield each mini-batch's row indices and rows. Rows are standardised in blocks."""
         shard, size = self._shard, self.batch_size
-        n = shard.design.shape[0]
+        n = len(self._row_indices)
         if size == n:
             self._full_batch = self._full_batch or self._standardize_rows(slice(None))
             yield None, self._full_batch
             return
         # The order depends on the steps so far, so that a resumed run shuffles as it would have.
-        order = np.random.default_rng([seed, self.rule.step_count]).permutation(n)
+        order = np.random.default_rng([seed, self.rule.step_count]).permutation(self._row_indices)
         block_size = size * max(
             1, get_block_row_count(shard.design, shard.layout.n_outputs) // 8 // size
         )
@@ -153,7 +148,7 @@ class Descent:
     def _standardize_rows(self, index: slice | Tensor) -> Block:
         shard = self._shard
         design = self._coordinates.transform_design(shard.design.select_rows(index), self._dtype)
-        return Block(design, shard.loss.select_rows(index), shard.layout, caches_logits=False)
+        return Block(design, self._loss.select_rows(index), shard.layout, caches_logits=False)
 
     def run_step(self, batch: Block, lr: float, inverse_mean_weight: float) -> Tensor:
         """Update the parameters, and return the mini-batch's summed loss before the update.

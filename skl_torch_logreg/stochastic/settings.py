@@ -54,13 +54,11 @@ class MinibatchSettings:
 
     def create_trainer(self, rows: TrainingSet, start: Model | None, epoch_count: int) -> Trainer:
         row_count = rows.rows.shape[0]
-        step_count = epoch_count * self.get_minibatch_count(row_count)
-        # A column with a large offset must be centred, which makes every step dense.
-        if issparse(rows.rows.X) and rows.data.center is None and allows_lazy_updates(rows.spec):
+        if issparse(rows.rows.X) and allows_lazy_updates(rows.spec):
             options = self.get_batch_size(row_count), self.explicit_lr, self.is_adaptive
-            return SparseTrainer(rows, start, *options, step_count, self.draw_seed())
+            return SparseTrainer(rows, start, *options, epoch_count, self.draw_seed())
         descent = self._create_descent(rows, rows.compute_initial_params(start))
-        return MiniBatchTrainer(rows, descent, self.explicit_lr, step_count, self.draw_seed())
+        return MiniBatchTrainer(rows, descent, self.explicit_lr, epoch_count, self.draw_seed())
 
     def create_stream_trainer(
         self, chunk: TrainingSet, start: Model | None, saved: dict[str, Any]

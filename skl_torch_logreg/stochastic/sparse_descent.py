@@ -8,10 +8,13 @@ from numpy.typing import NDArray
 from scipy.sparse import csr_array
 
 from ..kernels import column_table
+from ..kernels.column_table import NONZERO_WEIGHT, SCALE, SUM
 from ..kernels.sparse_descent import SparseRows, StepOptions, run_minibatches
 from ..objective.errors import OutOfRangeError
+from ..operators.sparse import center_columns
+from .column_statistics import ColumnCorrector, iterate_sparse_columns
 from .schedule import compute_adam_lr, require_finite_objective
-from .sparse_state import SparseState
+from .sparse_state import SparseState, Transaction
 from .standardization import TYPICAL_CURVATURE
 
 type Array = NDArray[Any]
@@ -21,12 +24,13 @@ _DAMPING = 5e-3
 
 
 def create_sparse_rows(
-    X: csr_array, entry_slots: Array, labels: Array, weights: Array | None, off_label_mass: Any
+    transaction: Transaction, labels: Array, weights: Array | None, off_label_mass: Any
 ) -> SparseRows:
     """Convert to fixed dtypes and writeable arrays, so that each kernel is compiled once."""
+    X = transaction.X
     return SparseRows(
         np.require(X.data, np.float64, ["C", "W"]),
-        entry_slots,
+        transaction.entry_slots,
         np.require(X.indptr, np.int64, ["C", "W"]),
         np.require(labels, np.int64, ["C", "W"]),
         np.ones(len(labels)) if weights is None else np.require(weights, np.float64, ["C", "W"]),
@@ -42,35 +46,77 @@ class SparseDescent:
     def __init__(
         self,
         state: SparseState,
+        transaction: Transaction,
         rows: SparseRows,
-        slots: Array,
         penalties: Array,
         batch_size: int,
         is_adaptive: bool,
+        has_free_intercept: bool,
     ) -> None:
-        """Add `rows` to the column statistics of `state`. `slots` is from its transaction."""
-        self.state, self._rows, self._slots = state, rows, slots
-        self.row_count, self._is_adaptive = len(rows.labels), is_adaptive
-        self.batch_size = min(batch_size, self.row_count)
+        """Add `rows` to the column statistics of `state`."""
+        self.state, self._rows, self._slots = state, rows, transaction.slots
+        self._chunk_size, self._is_adaptive = len(rows.labels), is_adaptive
+        self.batch_size = min(batch_size, self._chunk_size)
         weight = float(rows.weights.sum())
-        self._mean_weight = weight / self.row_count
-        state.row_count += self.row_count
+        self._mean_weight = weight / self._chunk_size
+        state.row_count += self._chunk_size
         state.total_weight += weight
-        self._other_penalty = state.penalty_value - column_table.sum_penalties(state.table, slots)
+        penalty_value = column_table.sum_penalties(state.table, self._slots)
+        self._other_penalty = state.penalty_value - penalty_value
+        corrector = self._add_column_sums(transaction, has_free_intercept)
+        self._row_indices, multipliers = corrector.compute_visits(batch_size)
+        self.minibatch_count = -(-len(self._row_indices) // self.batch_size)
+        if multipliers is not None:
+            self._rows = self._rows._replace(weights=rows.weights * multipliers)
         self._update_scales(penalties, batch_size)
-        max_entry_count = self.batch_size * int(np.diff(rows.indptr).max())
-        capacity = min(max_entry_count, len(slots)) + state.intercept_slot_count + 2
+        max_entry_count = self.batch_size * int(np.diff(self._rows.indptr).max())
+        capacity = min(max_entry_count, len(self._slots)) + state.intercept_slot_count + 2
         self._workspace = (
             np.zeros((capacity, 2 * state.output_count)),
             np.zeros(state.slot_count, np.uint32),
             np.zeros(capacity, np.uint32),
         )
 
-    def _update_scales(self, penalties: Array, batch_size: int) -> None:
-        state, rows = self.state, self._rows
+    def _add_column_sums(
+        self, transaction: Transaction, has_free_intercept: bool
+    ) -> ColumnCorrector:
+        state, rows, slots, table = self.state, self._rows, self._slots, self.state.table
         column_table.add_column_moments(
-            state.table, rows.values, rows.entry_slots, rows.indptr, rows.weights
+            table, rows.values, rows.entry_slots, rows.indptr, rows.weights
         )
+        state.outlier_totals = dict(state.outlier_totals)  # a rollback restores the original
+        class_count = max(state.output_count, state.intercept_slot_count + 1, 2)
+        totals = state.total_weight, state.row_count, has_free_intercept, state.outlier_totals
+        corrector = ColumnCorrector(rows.labels, rows.weights, class_count, *totals)
+        frequent_slots = slots[table[:, NONZERO_WEIGHT][slots] >= corrector.min_nonzero_weight]
+        sums = column_table.copy_records(table, frequent_slots, SUM, SCALE)
+        if len(indices := corrector.find_columns(sums.T)):
+            if not np.isfinite(sums[:, 1]).all():
+                raise OutOfRangeError
+            self._correct_columns(corrector, transaction, frequent_slots[indices])
+        return corrector
+
+    def _correct_columns(
+        self, corrector: ColumnCorrector, transaction: Transaction, slots: Array
+    ) -> None:
+        state, rows, saved, X = self.state, self._rows, transaction.saved_records, transaction.X
+        shape, shifts = (self._chunk_size, state.slot_count), {}
+        by_slot = csr_array((rows.values, rows.entry_slots.view(np.int32), X.indptr), shape)
+        for slot, entries in zip(slots, iterate_sparse_columns(by_slot, slots), strict=True):
+            index, column = self._slots.searchsorted(slot), int(state.columns[slot])
+            previous_sums = saved[index, SUM:SCALE] if index < len(saved) else np.zeros(SCALE - SUM)
+            sums, shift = corrector.correct_column(column, previous_sums, *entries)
+            state.table[slot, SUM:SCALE] = sums
+            if shift:
+                state.shift_origin(int(slot), shift)
+                shifts[column] = shift
+        if shifts:
+            X = center_columns(X, shifts)
+            centered = transaction._replace(X=X, entry_slots=state.column_slots[X.indices] - 1)
+            self._rows = create_sparse_rows(centered, *rows[3:])
+
+    def _update_scales(self, penalties: Array, batch_size: int) -> None:
+        state = self.state
         anchor_multiplier = float(state.row_count) if state.fitted_weight else 0.0
         constants = state.total_weight, float(batch_size), TYPICAL_CURVATURE, anchor_multiplier
         feature_slots = self._slots[state.intercept_slot_count :]
@@ -80,7 +126,7 @@ class SparseDescent:
         if not math.isfinite(variance):
             raise OutOfRangeError
         # A small chunk lacks most columns, so the total is a slowly decaying maximum.
-        decay = 1 - self.row_count / state.row_count
+        decay = 1 - self._chunk_size / state.row_count
         state.total_variance = max(variance, decay * state.total_variance)
 
     def suggest_lr(self) -> float:
@@ -88,7 +134,7 @@ class SparseDescent:
 
     def shuffle_rows(self, seed: int) -> Array:
         """The order depends on the step count, so that a resumed run reproduces it."""
-        return np.random.default_rng([seed, self.state.step_count]).permutation(self.row_count)
+        return np.random.default_rng([seed, self.state.step_count]).permutation(self._row_indices)
 
     def run_steps(
         self, order: Array, learning_rates: Array, max_update_count: int = 0

@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from copy import deepcopy
-from dataclasses import dataclass
-from typing import Any, Self
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,11 +12,20 @@ from scipy.sparse import csr_array
 
 from ..kernels import column_table
 from ..kernels.column_table import COEF, SCALE, UPDATE_COUNT, UPPER
+from ..operators.sparse import center_columns
+from .column_statistics import OutlierTotals
 
 type Array = NDArray[Any]
 
 _GROWTH_FACTOR = 8  # unused capacity is never written, so it takes no physical memory
 _ANCHOR_UPDATE_COUNT = 30.0  # the number of updates that a fitted value counts as in the average
+
+
+class Transaction(NamedTuple):
+    X: csr_array  # less the origins
+    entry_slots: Array
+    slots: Array  # distinct and sorted, so the intercepts are first and the new columns last
+    saved_records: Array  # of the slots that are not new
 
 
 @dataclass
@@ -36,6 +45,10 @@ class SparseState:
     fitted_weight: float = 0.0  # of the rows that `anchor` was fitted to
     total_variance: float = 0.0  # of the scaled columns
     penalty_value: float = 0.0  # with each column as of its last update
+    penalties: Array | None = None  # the last argument of `set_penalties`
+    # The nonzero origins by column. The table has the intercepts of the centred columns.
+    origins: dict[int, float] = field(default_factory=dict)
+    outlier_totals: OutlierTotals = field(default_factory=dict)
 
     @classmethod
     def create(
@@ -70,12 +83,35 @@ class SparseState:
     def output_count(self) -> int:
         return int(self.anchor.shape[1])
 
-    @contextmanager
-    def open_transaction(self, X: csr_array) -> Iterator[tuple[Array, Array]]:
-        """Yield the slot of each entry of `X`, and the distinct slots, with the intercepts first.
+    def set_penalties(self, penalties: Array, intercept_penalty: Array) -> None:
+        """Apply a change of the penalty to the records, also of columns that do not recur."""
+        count, table = self.intercept_slot_count, self.table[: self.slot_count]
+        table[:count, : UPPER + 1] = intercept_penalty
+        if not np.array_equal(penalties, self.penalties):  # type: ignore[arg-type]
+            indices = self.columns[count : len(table)] if len(penalties) > 1 else 0
+            table[count:, : UPPER + 1] = penalties[indices]
+            slots = np.arange(len(table), dtype=np.uint64)
+            self.penalties, self.penalty_value = penalties, column_table.sum_penalties(table, slots)
 
-        If the block raises, its changes to those records and to the attributes are undone.
-        """
+    def shift_origin(self, slot: int, shift: float) -> None:
+        """Add `shift` to the origin of the column of `slot`, and leave the model unchanged."""
+        column = int(self.columns[slot])
+        origins = self.origins | {column: self.origins.get(column, 0.0) + shift}
+        self.origins = {key: origin for key, origin in origins.items() if origin}
+        values = [self._compute_values(np.array([slot]), flag) for flag in (False, True)]
+        self.table[: self.intercept_slot_count, COEF:] += shift * np.hstack(values)
+
+    def compute_origin_logits(self, is_averaged: bool) -> Any:
+        """The centred intercepts less the model's intercepts."""
+        if not self.origins:
+            return 0.0
+        coef = self.compute_coef(is_averaged, np.float64, np.array([*self.origins]))
+        return np.array([*self.origins.values()]) @ coef
+
+    @contextmanager
+    def open_transaction(self, X: csr_array) -> Iterator[Transaction]:
+        """If the block raises, its changes to the attributes and to the records of X are undone."""
+        X = center_columns(X, self.origins)
         attributes, old_count = dict(vars(self)), self.slot_count
         saved_slots, saved_records = np.empty(0, np.uint64), self.table[:0]
         try:
@@ -88,8 +124,9 @@ class SparseState:
             column_table.mark_slots(entry_slots, is_used)
             slots = np.flatnonzero(is_used).view(np.uint64)
             old_slots = slots[: len(slots) - len(new_columns)]
-            saved_slots, saved_records = old_slots, column_table.copy_records(self.table, old_slots)
-            yield entry_slots, slots
+            records = column_table.copy_records(self.table, old_slots, 0, self.table.shape[1])
+            saved_slots, saved_records = old_slots, records
+            yield Transaction(X, entry_slots, slots, saved_records)
         except BaseException:
             vars(self).update(attributes)
             self.table[saved_slots] = saved_records
@@ -113,7 +150,8 @@ class SparseState:
         self.slot_count = stop
 
     def compute_intercept(self, is_averaged: bool) -> Array:
-        return self._compute_values(np.arange(self.intercept_slot_count), is_averaged).ravel()
+        centered = self._compute_values(np.arange(self.intercept_slot_count), is_averaged)
+        return np.ravel(centered - self.compute_origin_logits(is_averaged))
 
     def compute_coef(self, is_averaged: bool, dtype: Any, columns: Array | None = None) -> Array:
         """Shape (n_features, n_outputs), or a row for each of `columns`."""

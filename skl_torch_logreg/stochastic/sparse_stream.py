@@ -101,18 +101,17 @@ class SparseChunk:
         dataset, ranks, lr = self._dataset, self._spec.ranks, settings.explicit_lr
         labels = dataset.labels if ranks is None else ranks[dataset.labels]
         penalties = self._compute_penalties()
+        intercept_penalty = penalties[-1]
         penalties = penalties[:-1] if self._spec.fit_intercept else penalties
-        with state.open_transaction(dataset.X) as (entry_slots, slots):
-            rows = create_sparse_rows(
-                dataset.X, entry_slots, labels, dataset.weights, dataset.off_label_mass
-            )
+        with state.open_transaction(dataset.X) as transaction:
+            rows = create_sparse_rows(transaction, labels, dataset.weights, dataset.off_label_mass)
             batch_size = settings.get_batch_size(len(labels))
             if settings.batch_size == "auto":
-                batch_size = max(
-                    batch_size, min(len(slots) // _COLUMNS_PER_BATCH_ROW, _MAX_WIDE_BATCH_SIZE)
-                )
-            descent = SparseDescent(state, rows, slots, penalties, batch_size, settings.is_adaptive)
-            steps = schedule_step + np.arange(-(-len(labels) // batch_size))
+                wide_batch_size = len(transaction.slots) // _COLUMNS_PER_BATCH_ROW
+                batch_size = max(batch_size, min(wide_batch_size, _MAX_WIDE_BATCH_SIZE))
+            options = batch_size, settings.is_adaptive, self._spec.has_free_intercept
+            descent = SparseDescent(state, transaction, rows, penalties, *options)
+            steps = schedule_step + np.arange(descent.minibatch_count)
             if lr is None:
                 rates = descent.suggest_lr() * compute_stream_decay(steps)
             else:
@@ -122,3 +121,4 @@ class SparseChunk:
             results = descent.run_steps(order, rates, schedule_step + 1)
             descent.update_penalty_value(rates[0])
             yield results
+        state.set_penalties(penalties, intercept_penalty)  # which a rollback could not undo

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ..kernels.column_table import CLOCK, COEF, LAST_STEP, SCALE, SECOND_MOMENT, STEP_SIZE
 from ..operators.data import LocalData
+from ..operators.sparse import SparseDesign
 from ..problem.trainer import MinibatchWrapper, Trainer
 from ..problem.training_set import Model, TrainingSet
 from .sparse_descent import SparseDescent, create_sparse_rows
@@ -28,7 +29,7 @@ class SparseTrainer(Trainer):
         batch_size: int,
         lr: float | None,
         is_adaptive: bool,
-        step_count: int,
+        epoch_count: int,
         seed: int,
     ) -> None:
         super().__init__(training_set)
@@ -37,18 +38,14 @@ class SparseTrainer(Trainer):
         self.batch_size = self._descent.batch_size
         self.lr = self._descent.suggest_lr() if lr is None else lr
         self._is_decaying = lr is None
-        self._planned_step_count = self._last_step = step_count
+        self._planned_step_count = self._last_step = epoch_count * self._descent.minibatch_count
         self._written_state: dict[str, Any] | None = None
-        self._scales = self._descent.state.table[:, SCALE].copy()
 
     def _create_descent(self, start: Model | None, batch_size: int) -> SparseDescent:
         training_set, data = self.training_set, self.training_set.data
         assert isinstance(data, LocalData)
-        X, loss, penalty = (
-            training_set.solver_rows.X,
-            data.shard.loss,
-            training_set.objective.penalty,
-        )
+        assert isinstance(data.shard.design, SparseDesign)
+        X, loss, penalty = data.shard.design.matrix, data.shard.loss, training_set.objective.penalty
         penalties = np.tile([0.0, 0.0, -np.inf, np.inf], (data.layout.n_features + 1, 1))
         for field, values in enumerate((penalty.ridge, penalty.lasso, *(penalty.bounds or ()))):
             if values is not None:
@@ -64,9 +61,12 @@ class SparseTrainer(Trainer):
             for tensor in (loss.labels, loss.weights, loss.off_label_mass)
         )
         assert labels is not None
-        with state.open_transaction(X) as (entry_slots, slots):
-            rows = create_sparse_rows(X, entry_slots, labels, weights, off_label_mass)
-            return SparseDescent(state, rows, slots, penalties, batch_size, self._is_adaptive)
+        options = batch_size, self._is_adaptive, training_set.spec.has_free_intercept
+        with state.open_transaction(X) as transaction:
+            rows = create_sparse_rows(transaction, labels, weights, off_label_mass)
+            descent = SparseDescent(state, transaction, rows, penalties, *options)
+        self._scales = state.table[:, SCALE].copy()
+        return descent
 
     def _split_params(self, params: Tensor) -> tuple[NDArray[Any], NDArray[Any]]:
         coef, intercept = self.training_set.data.layout.split(params)
@@ -99,6 +99,10 @@ class SparseTrainer(Trainer):
 
     def set_model(self, model: Model, training_set: TrainingSet) -> None:
         self.training_set, state, spec = training_set, self._descent.state, training_set.spec
+        if state.origins and not spec.has_free_intercept:  # a frozen intercept cannot absorb them
+            self._descent = self._create_descent(model, self.batch_size)
+            self._descent.state.step_count = state.step_count
+            state = self._descent.state
         params = training_set.objective.penalty.clip(training_set.from_model(model))
         state.anchor, intercept = self._split_params(params)
         table, count = state.table[: state.slot_count], state.intercept_slot_count
@@ -110,6 +114,7 @@ class SparseTrainer(Trainer):
         table[:, SCALE] = np.where(is_frozen, 0.0, self._scales[: len(table)])
         table[is_frozen, STEP_SIZE] = 0.0
         table[:, CLOCK] = state.clock
+        values[:count] += state.compute_origin_logits(False)
 
     def get_net_params(self, is_scheduled: bool) -> dict[str, Any]:
         self._is_decaying &= not is_scheduled

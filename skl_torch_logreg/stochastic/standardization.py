@@ -1,7 +1,9 @@
 """Coordinates in which one learning rate suits every feature."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
@@ -11,27 +13,74 @@ from ..objective.errors import OutOfRangeError
 from ..objective.layout import Layout
 from ..objective.penalty import Penalty
 from ..operators.design import Design
-from ..operators.shard import Block
+from ..operators.shard import Block, Shard
+from ..operators.sparse import SparseDesign
 from ..solvers.objective import Objective
+from .column_statistics import Array, ColumnCorrector, iterate_sparse_columns, iterate_terms
 from .stream import StreamState
 
 TYPICAL_CURVATURE = 0.1  # of one row's loss
+_MEDIAN_ROW_COUNT = 100
 
 
-def compute_column_sums(objective: Objective, origin: Tensor) -> Tensor:
-    """Weighted sums of the powers 0, 1, 2 and 4 of each column less its origin, shape (4, d)."""
-    sums = objective.data.sum_blocks(_compute_block_sums, origin)
-    if not sums[:3].isfinite().all():
+def add_column_sums(
+    state: StreamState, shard: Shard, is_centered: bool
+) -> tuple[StreamState, ColumnCorrector]:
+    """Return `state` with the rows of `shard` added, and the corrector that has their outliers."""
+    design, loss, origin = shard.design, shard.loss, state.origin
+    row_count, previous_sums = design.shape[0], state.sums.numpy(force=True)
+    if not is_centered and origin.any():  # a callback has frozen the intercept
+        origin, previous_sums = torch.zeros_like(origin), np.zeros_like(previous_sums)
+    elif is_centered and not (previous_sums.any() or design.statistics.is_sparse):
+        sample = design.select_rows(slice(None, None, row_count // _MEDIAN_ROW_COUNT | 1))
+        origin = sample.to_dense(torch.float64).median(0).values
+    sums = previous_sums + shard.sum_blocks(_compute_block_sums, origin).numpy(force=True)
+    if not np.isfinite(sums[:3]).all():
         raise OutOfRangeError
-    return sums
+    weights = np.ones(row_count) if loss.weights is None else loss.weights.numpy(force=True)
+    totals = sums[0, 0], state.row_count + row_count, is_centered, dict(state.outlier_totals)
+    corrector = ColumnCorrector(loss.labels.numpy(force=True), weights, loss.n_classes, *totals)
+    columns, shifts = corrector.find_columns(sums[1:]), np.zeros(len(origin))
+    for column, entries in zip(columns, _iterate_deviations(design, origin, columns), strict=False):
+        sums[1:, column], shifts[column] = corrector.correct_column(
+            int(column), previous_sums[1:, column], *entries
+        )
+    state = replace(
+        state,
+        origin=origin + origin.new_tensor(shifts),
+        sums=origin.new_tensor(sums),
+        row_count=corrector.total_row_count,
+        outlier_totals=corrector.outlier_totals,
+    )
+    return state, corrector
+
+
+def _iterate_deviations(
+    design: Design, origin: Tensor, columns: Array
+) -> Iterator[tuple[Array, Array]]:
+    if isinstance(design, SparseDesign):
+        centered = design.standardize(origin, torch.ones_like(origin), torch.float64).matrix
+        yield from iterate_sparse_columns(centered, columns)
+        return
+    for column in columns.tolist():
+        values = design.select_columns(slice(column, column + 1)).to_dense(torch.float64)
+        yield np.arange(len(values)), (values[:, 0] - origin[column]).numpy(force=True)
 
 
 def _compute_block_sums(block: Block, origin: Tensor) -> Tensor:
+    """The total weight, then the sums of `column_statistics`: shape (7, d)."""
     design = block.design.standardize(origin, torch.ones_like(origin), torch.float64)
-    weights = block.loss.apply_sample_weight(origin.new_ones(design.shape[0], 1))
-    first, second = design.compute_moments(weights)
-    fourth = design.compute_abs_power(2, torch.float64).compute_moments(weights)[1]
-    return torch.cat((weights.sum().expand_as(first), first, second, fourth), 1).T
+    weights = block.loss.apply_sample_weight(origin.new_ones(design.shape[0], 1))[:, 0]
+    if isinstance(design, SparseDesign):
+        X = design.matrix
+        entry_weights = weights.numpy(force=True).repeat(np.diff(X.indptr))
+        sums = [
+            origin.new_tensor(np.bincount(X.indices, term.numpy() * entry_weights, X.shape[1]))
+            for term in iterate_terms(torch.from_numpy(X.data))
+        ]
+    else:
+        sums = [weights @ term for term in iterate_terms(design.to_dense(torch.float64))]
+    return torch.stack((weights.sum().expand_as(origin), *sums))
 
 
 @dataclass
@@ -54,7 +103,7 @@ class Standardization:
         is_stream: bool,
     ) -> "Standardization":
         layout, sums, total = objective.layout, seen.sums, seen.sums[0].clamp_min(1e-300)
-        shift = sums[1] / total * is_centered
+        shift = sums[1] / total * (is_centered and not objective.data.statistics.is_sparse)
         variance = (sums[2] / total - shift.square()).clamp_min_(0.0)
         # A rare column has a high variance in the mini-batches that contain it.
         minibatch_variance = (sums[3] / sums[2]).nan_to_num_(0.0, 0.0) / batch_size

@@ -24,14 +24,14 @@ class MiniBatchTrainer(Trainer):
         training_set: TrainingSet,
         descent: Descent,
         lr: float | None,
-        step_count: int,
+        epoch_count: int,
         seed: int,
     ) -> None:
         super().__init__(training_set)
         self.descent, self.batch_size, self._seed = descent, descent.batch_size, seed
         self.lr = descent.suggest_lr() if lr is None else lr
         self.is_decaying = lr is None  # a scheduler overrides this
-        self._planned_step_count = self._last_step = step_count
+        self._planned_step_count = self._last_step = epoch_count * descent.minibatch_count
         self._inverse_mean_weight = training_set.weight_unit / training_set.mean_weight
         self._written_state: dict[str, Any] | None = None
 
