@@ -34,8 +34,9 @@ def center_columns(X: csr_array, origins: dict[int, float]) -> csr_array:
         X.sum_duplicates()
     row_count = X.shape[0]
     columns, values = zip(*sorted(origins.items()), strict=True)
-    pattern = np.tile(columns, row_count), np.arange(row_count + 1) * len(columns)
-    return X - csr_array((np.tile(values, row_count), *pattern), X.shape)
+    indices = np.tile(np.array(columns, X.indices.dtype), row_count)
+    indptr = np.arange(row_count + 1, dtype=X.indptr.dtype) * len(columns)
+    return X - csr_array((np.tile(values, row_count), indices, indptr), X.shape)
 
 
 @dataclass

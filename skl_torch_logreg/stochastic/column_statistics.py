@@ -6,7 +6,7 @@ three describe the logarithm of the nonzero deviations, on which an outlier has 
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -15,13 +15,14 @@ from numpy.typing import NDArray
 from scipy.sparse import csr_array
 from torch import Tensor
 
+from ..operators.sparse import center_columns
+
 type Array = NDArray[Any]
 # By column: the outliers' row count, and their weighted magnitudes by sign and label.
 type OutlierTotals = dict[int, tuple[int, Array]]
 
 _MIN_NONZERO_COUNT = 8  # of a column, below which it has neither outliers nor an offset
-_MIN_OFFSET_FRACTION = 0.8  # squared mean over mean square: an offset of two standard deviations
-_MIN_LOG_MARGIN = 4.0  # an outlier is at least 2 ** 4 times the geometric mean
+_MIN_MARGIN = 4.0
 _MAX_VISIT_MAGNITUDE = 5.0  # of weight times deviation, relative to the other large deviations
 _MIN_CONFLICT_COUNT = 6  # fewer outliers never set a column's scale
 _ROWS_PER_VISIT = 16  # limits the visits of one row to this fraction of an epoch
@@ -37,25 +38,15 @@ def iterate_terms(deviations: Tensor) -> Iterator[Tensor]:
     yield term.square_()
 
 
-def _sum_terms(deviations: Array, weights: Array) -> Array:
-    return np.array([weights @ term.numpy() for term in iterate_terms(torch.tensor(deviations))])
-
-
-def _compute_limit(sums: Array) -> Any:
-    """The deviation above which a value is an outlier. At most a tenth of the weight exceeds it."""
-    mean, mean_square = sums[4:] / sums[3]
-    return np.exp2(mean + np.fmax(3 * np.sqrt(mean_square - mean**2), _MIN_LOG_MARGIN))
+def sum_sparse_terms(X: csr_array, weights: Array) -> Array:
+    """The statistics of the float64 deviations `X`, of shape (6, d)."""
+    entry_weights = weights.repeat(np.diff(X.indptr))
+    terms = iterate_terms(torch.from_numpy(X.data))
+    return np.array([np.bincount(X.indices, entry_weights * t.numpy(), X.shape[1]) for t in terms])
 
 
 def _has_outlier(sums: Array, limit: Any) -> Any:
     return sums[2] > sums[1] * limit**2
-
-
-def iterate_sparse_columns(X: csr_array, columns: Array) -> Iterator[tuple[Array, Array]]:
-    """Yield the row indices and the values of each of `columns`."""
-    selected = X[:, columns].tocsc()
-    for start, stop in zip(selected.indptr, selected.indptr[1:], strict=False):
-        yield selected.indices[start:stop], selected.data[start:stop].astype(float)
 
 
 @dataclass
@@ -67,12 +58,15 @@ class ColumnCorrector:
     class_count: int
     total_weight: float  # of this chunk and the previous ones
     total_row_count: int
+    column_count: int  # that the rows use
     has_free_intercept: bool
     outlier_totals: OutlierTotals  # updated in place
-    _visit_counts: Array = field(init=False)
 
     def __post_init__(self) -> None:
         self._visit_counts = np.ones(len(self.labels))
+        # An outlier is over 2 ** margin times the geometric mean deviation, and an offset is over
+        # margin / 2 standard deviations. Among many columns, as in text, mild cases are common.
+        self._margin = max(_MIN_MARGIN, np.log2(self.column_count + 1) / 2)
 
     @property
     def min_nonzero_weight(self) -> float:
@@ -80,67 +74,79 @@ class ColumnCorrector:
 
     @np.errstate(all="ignore")
     def find_columns(self, sums: Array) -> Array:
-        """The indices of the columns that need `correct_column`. `sums` has shape (6, d)."""
-        is_distorted = _has_outlier(sums, _compute_limit(sums)) | self._has_offset(sums)
+        """The indices of the columns that need `correct_columns`. `sums` has shape (6, d)."""
+        is_distorted = _has_outlier(sums, self._compute_limits(sums)) | self._has_offset(sums)
         return np.flatnonzero(is_distorted & (sums[3] >= self.min_nonzero_weight))
 
+    def _compute_limits(self, sums: Array) -> Any:
+        """The deviations above which a value is an outlier, as at most a tenth of them can be."""
+        mean, mean_square = sums[4:] / sums[3]
+        return np.exp2(mean + np.fmax(3 * np.sqrt(mean_square - mean**2), self._margin))
+
     def _has_offset(self, sums: Array) -> Any:
-        is_large = sums[0] ** 2 > _MIN_OFFSET_FRACTION * self.total_weight * sums[1]
+        squared_mean = (sums[0] / self.total_weight) ** 2
+        variance = sums[1] / self.total_weight - squared_mean
+        is_large = squared_mean > (self._margin / 2) ** 2 * variance
         return is_large & self.has_free_intercept
 
     @np.errstate(all="ignore")
-    def correct_column(
-        self, column: int, previous_sums: Array, rows: Array, deviations: Array
-    ) -> tuple[Array, float]:
-        """Return the statistics with this chunk's `deviations`, and the change of the origin."""
-        sums, limit = self._add_inliers(previous_sums, rows, deviations)
-        shift = 0.0
-        if self._has_offset(sums):
-            all_deviations = np.bincount(rows, deviations, len(self.labels))
-            shift = float(np.quantile(all_deviations[self.weights > 0], 0.5, method="lower"))
-        if shift:
-            previous_sums = np.zeros_like(sums)
-            rows, deviations = np.arange(len(self.labels)), all_deviations - shift
-            sums, limit = self._add_inliers(previous_sums, rows, deviations)
-            self.outlier_totals.pop(column, None)
-        is_outlier = (abs(deviations) > limit) & (self.weights[rows] > 0)
-        outlier_rows, outliers = rows[is_outlier], deviations[is_outlier]
-        conflict = self._update_conflict(column, outlier_rows, outliers)
-        if conflict > sums[3] * np.exp2(sums[4] / sums[3]):  # a bound on the inliers' gradient
-            return previous_sums + _sum_terms(deviations, self.weights[rows]), shift
-        limit = np.fmin(limit, _MAX_VISIT_MAGNITUDE * np.sqrt(sums[2] / sums[1]))
-        np.maximum.at(self._visit_counts, outlier_rows, np.ceil(abs(outliers) / limit))
-        return sums, shift
+    def correct_columns(
+        self, columns: Array, previous_sums: Array, X: csr_array
+    ) -> tuple[Array, Array]:
+        """Return the statistics with the deviations `X` of `columns`, and their origins' shifts."""
+        sums, inlier_sums, limits = self._add_deviations(previous_sums, X)
+        shifts = np.zeros(len(columns))
+        if (has_offset := self._has_offset(inlier_sums)).any():
+            values = X[:, has_offset].toarray()[self.weights > 0]
+            shifts[has_offset] = np.quantile(values, 0.5, axis=0, method="lower")
+            X = center_columns(X, {index: shift for index, shift in enumerate(shifts) if shift})
+            previous_sums = np.where(shifts, 0.0, previous_sums)
+            sums, inlier_sums, limits = self._add_deviations(previous_sums, X)
+            for column in columns[shifts != 0]:
+                self.outlier_totals.pop(column, None)
+        entries = np.flatnonzero(abs(X.data) > limits[X.indices])
+        rows = X.indptr.searchsorted(entries, "right") - 1
+        entries, rows = entries[self.weights[rows] > 0], rows[self.weights[rows] > 0]
+        indices, outliers = X.indices[entries], X.data[entries]
+        inlier_magnitude = sums[3] * np.exp2(sums[4] / sums[3])  # approximates their gradient
+        is_kept = self._update_conflicts(columns, rows, indices, outliers) > inlier_magnitude
+        limits = np.fmin(limits, _MAX_VISIT_MAGNITUDE * np.sqrt(inlier_sums[2] / inlier_sums[1]))
+        limits[is_kept] = np.inf
+        np.maximum.at(self._visit_counts, rows, np.ceil(abs(outliers) / limits[indices]))
+        return np.where(is_kept, sums, inlier_sums), shifts
 
-    def _add_inliers(
-        self, previous_sums: Array, rows: Array, deviations: Array
-    ) -> tuple[Array, float]:
-        """Return the statistics and the limit. Previous sums that exceed it are discarded."""
-        weights = self.weights[rows]
-        sums = previous_sums + _sum_terms(deviations, weights)
-        limit = _compute_limit(sums)
-        is_inlier = ~(abs(deviations) > limit)
-        sums[:3] = _sum_terms(deviations[is_inlier], weights[is_inlier])[:3]
-        if not _has_outlier(previous_sums, limit):
-            sums[:3] += previous_sums[:3]
-        return sums, limit
+    def _add_deviations(self, previous_sums: Array, X: csr_array) -> tuple[Array, Array, Array]:
+        """Return the statistics with and without the outliers, and the outlier limits.
 
-    def _update_conflict(self, column: int, rows: Array, outliers: Array) -> float:
-        """The total magnitude of the outliers that any nonzero coefficient misclassifies.
+        An outlier among a column's first values is found only later, and discards its sums.
+        """
+        sums = previous_sums + sum_sparse_terms(X, self.weights)
+        limits, inliers, inlier_sums = self._compute_limits(sums), X.copy(), sums.copy()
+        inliers.data[abs(X.data) > limits[X.indices]] = 0.0
+        inlier_sums[:3] = np.where(_has_outlier(previous_sums, limits), 0.0, previous_sums[:3])
+        inlier_sums[:3] += sum_sparse_terms(inliers, self.weights)[:3]
+        return sums, inlier_sums, limits
+
+    def _update_conflicts(
+        self, columns: Array, rows: Array, indices: Array, outliers: Array
+    ) -> Array:
+        """For each column, the total magnitude of the outliers that any coefficient misclassifies.
 
         If it is large, as with a code for missing values, the optimum has the outliers' scale.
         """
-        count, totals = self.outlier_totals.get(column, (0, np.zeros((2, self.class_count))))
-        count, totals = count + len(rows), totals.copy()
-        indices = (outliers > 0).astype(int), self.labels[rows]
-        np.add.at(totals, indices, self.weights[rows] * abs(outliers))
-        self.outlier_totals[column] = count, totals
+        counts = np.bincount(indices, minlength=len(columns))
+        totals = np.zeros((len(columns), 2, self.class_count))
+        cells = indices, (outliers > 0).astype(int), self.labels[rows]
+        np.add.at(totals, cells, self.weights[rows] * abs(outliers))
+        for index, column in enumerate(columns.tolist()):
+            previous_count, previous_totals = self.outlier_totals.get(column, (0, 0.0))
+            counts[index] += previous_count
+            totals[index] += previous_totals
+            self.outlier_totals[column] = int(counts[index]), totals[index].copy()
         # The outliers of each sign can have one label, which differs from that of the other sign.
-        max_consistent = max(
-            first.max() + np.delete(second, first.argmax()).max()
-            for first, second in (totals, totals[::-1])
-        )
-        return float(totals.sum() - max_consistent) if count >= _MIN_CONFLICT_COUNT else 0.0
+        maxima, labels = totals.max(2), totals.argmax(2)
+        consistent = np.where(labels[:, 0] == labels[:, 1], maxima.max(1), maxima.sum(1))
+        return np.where(counts >= _MIN_CONFLICT_COUNT, totals.sum((1, 2)) - consistent, 0.0)
 
     def compute_visits(self, batch_size: int) -> tuple[Array, Array | None]:
         """The row indices of an epoch, and each row's weight multiplier, or None for all ones.

@@ -103,7 +103,7 @@ class Descent:
         total_variance = self._coordinates.total_variance + 1
         if isinstance(self.rule, Adam):
             return compute_adam_lr(self._coordinates.total_variance)
-        noise = total_variance / self.batch_size * (self.batch_size < self._shard.design.shape[0])
+        noise = total_variance / self.batch_size * (self.batch_size < self._state.row_count)
         momentum_factor = 10.0 if isinstance(self.rule, Momentum) else 1.0
         stable = 1 / (
             1.5 * TYPICAL_CURVATURE * (self._estimate_max_variance() / momentum_factor + noise)

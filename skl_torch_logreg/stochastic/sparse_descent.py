@@ -12,7 +12,7 @@ from ..kernels.column_table import NONZERO_WEIGHT, SCALE, SUM
 from ..kernels.sparse_descent import SparseRows, StepOptions, run_minibatches
 from ..objective.errors import OutOfRangeError
 from ..operators.sparse import center_columns
-from .column_statistics import ColumnCorrector, iterate_sparse_columns
+from .column_statistics import ColumnCorrector
 from .schedule import compute_adam_lr, require_finite_objective
 from .sparse_state import SparseState, Transaction
 from .standardization import TYPICAL_CURVATURE
@@ -85,9 +85,16 @@ class SparseDescent:
             table, rows.values, rows.entry_slots, rows.indptr, rows.weights
         )
         state.outlier_totals = dict(state.outlier_totals)  # a rollback restores the original
-        class_count = max(state.output_count, state.intercept_slot_count + 1, 2)
-        totals = state.total_weight, state.row_count, has_free_intercept, state.outlier_totals
-        corrector = ColumnCorrector(rows.labels, rows.weights, class_count, *totals)
+        corrector = ColumnCorrector(
+            rows.labels,
+            rows.weights,
+            max(state.output_count, state.intercept_slot_count + 1, 2),
+            state.total_weight,
+            state.row_count,
+            state.slot_count,
+            has_free_intercept,
+            state.outlier_totals,
+        )
         frequent_slots = slots[table[:, NONZERO_WEIGHT][slots] >= corrector.min_nonzero_weight]
         sums = column_table.copy_records(table, frequent_slots, SUM, SCALE)
         if len(indices := corrector.find_columns(sums.T)):
@@ -100,18 +107,17 @@ class SparseDescent:
         self, corrector: ColumnCorrector, transaction: Transaction, slots: Array
     ) -> None:
         state, rows, saved, X = self.state, self._rows, transaction.saved_records, transaction.X
-        shape, shifts = (self._chunk_size, state.slot_count), {}
+        shape, columns = (self._chunk_size, state.slot_count), state.columns[slots]
         by_slot = csr_array((rows.values, rows.entry_slots.view(np.int32), X.indptr), shape)
-        for slot, entries in zip(slots, iterate_sparse_columns(by_slot, slots), strict=True):
-            index, column = self._slots.searchsorted(slot), int(state.columns[slot])
-            previous_sums = saved[index, SUM:SCALE] if index < len(saved) else np.zeros(SCALE - SUM)
-            sums, shift = corrector.correct_column(column, previous_sums, *entries)
-            state.table[slot, SUM:SCALE] = sums
-            if shift:
-                state.shift_origin(int(slot), shift)
-                shifts[column] = shift
-        if shifts:
-            X = center_columns(X, shifts)
+        indices = self._slots.searchsorted(slots)
+        previous_sums, is_old = np.zeros((len(slots), SCALE - SUM)), indices < len(saved)
+        previous_sums[is_old] = saved[indices[is_old], SUM:SCALE]
+        sums, shifts = corrector.correct_columns(columns, previous_sums.T, by_slot[:, slots])
+        state.table[slots, SUM:SCALE] = sums.T
+        if shifts.any():
+            shifts_by_column = dict(zip(columns.tolist(), shifts.tolist(), strict=True))
+            state.shift_origins(shifts_by_column)
+            X = center_columns(X, shifts_by_column)
             centered = transaction._replace(X=X, entry_slots=state.column_slots[X.indices] - 1)
             self._rows = create_sparse_rows(centered, *rows[3:])
 

@@ -93,20 +93,18 @@ class SparseState:
             slots = np.arange(len(table), dtype=np.uint64)
             self.penalties, self.penalty_value = penalties, column_table.sum_penalties(table, slots)
 
-    def shift_origin(self, slot: int, shift: float) -> None:
-        """Add `shift` to the origin of the column of `slot`, and leave the model unchanged."""
-        column = int(self.columns[slot])
-        origins = self.origins | {column: self.origins.get(column, 0.0) + shift}
-        self.origins = {key: origin for key, origin in origins.items() if origin}
-        values = [self._compute_values(np.array([slot]), flag) for flag in (False, True)]
-        self.table[: self.intercept_slot_count, COEF:] += shift * np.hstack(values)
+    def shift_origins(self, shifts: dict[int, float]) -> None:
+        """Add `shifts` to the origins of their columns, and leave the model unchanged."""
+        origins = self.origins | {k: self.origins.get(k, 0.0) + v for k, v in shifts.items()}
+        self.origins = {column: origin for column, origin in origins.items() if origin}
+        logits = [self.compute_logits(shifts, is_averaged) for is_averaged in (False, True)]
+        self.table[: self.intercept_slot_count, COEF:] += np.hstack(logits)
 
-    def compute_origin_logits(self, is_averaged: bool) -> Any:
-        """The centred intercepts less the model's intercepts."""
-        if not self.origins:
+    def compute_logits(self, row: dict[int, float], is_averaged: bool) -> Any:
+        """Of the values `row` by column, without the intercept."""
+        if not row:
             return 0.0
-        coef = self.compute_coef(is_averaged, np.float64, np.array([*self.origins]))
-        return np.array([*self.origins.values()]) @ coef
+        return [*row.values()] @ self.compute_coef(is_averaged, np.float64, np.array([*row]))
 
     @contextmanager
     def open_transaction(self, X: csr_array) -> Iterator[Transaction]:
@@ -151,7 +149,7 @@ class SparseState:
 
     def compute_intercept(self, is_averaged: bool) -> Array:
         centered = self._compute_values(np.arange(self.intercept_slot_count), is_averaged)
-        return np.ravel(centered - self.compute_origin_logits(is_averaged))
+        return np.ravel(centered - self.compute_logits(self.origins, is_averaged))
 
     def compute_coef(self, is_averaged: bool, dtype: Any, columns: Array | None = None) -> Array:
         """Shape (n_features, n_outputs), or a row for each of `columns`."""

@@ -1,10 +1,10 @@
 """Coordinates in which one learning rate suits every feature."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
+from scipy.sparse import csr_array
 from torch import Tensor
 from torch.nn.functional import pad
 
@@ -16,11 +16,12 @@ from ..operators.design import Design
 from ..operators.shard import Block, Shard
 from ..operators.sparse import SparseDesign
 from ..solvers.objective import Objective
-from .column_statistics import Array, ColumnCorrector, iterate_sparse_columns, iterate_terms
+from .column_statistics import Array, ColumnCorrector, iterate_terms, sum_sparse_terms
 from .stream import StreamState
 
 TYPICAL_CURVATURE = 0.1  # of one row's loss
 _MEDIAN_ROW_COUNT = 100
+_MAX_CORRECTED_ENTRIES = 2**21
 
 
 def add_column_sums(
@@ -38,12 +39,21 @@ def add_column_sums(
     if not np.isfinite(sums[:3]).all():
         raise OutOfRangeError
     weights = np.ones(row_count) if loss.weights is None else loss.weights.numpy(force=True)
-    totals = sums[0, 0], state.row_count + row_count, is_centered, dict(state.outlier_totals)
-    corrector = ColumnCorrector(loss.labels.numpy(force=True), weights, loss.n_classes, *totals)
-    columns, shifts = corrector.find_columns(sums[1:]), np.zeros(len(origin))
-    for column, entries in zip(columns, _iterate_deviations(design, origin, columns), strict=False):
-        sums[1:, column], shifts[column] = corrector.correct_column(
-            int(column), previous_sums[1:, column], *entries
+    corrector = ColumnCorrector(
+        loss.labels.numpy(force=True),
+        weights,
+        loss.n_classes,
+        sums[0, 0],
+        state.row_count + row_count,
+        np.count_nonzero(sums[2]),
+        is_centered,
+        dict(state.outlier_totals),
+    )
+    all_columns, shifts = corrector.find_columns(sums[1:]), np.zeros(len(origin))
+    for start in range(0, len(all_columns), count := max(_MAX_CORRECTED_ENTRIES // row_count, 1)):
+        columns = all_columns[start : start + count]
+        sums[1:, columns], shifts[columns] = corrector.correct_columns(
+            columns, previous_sums[1:, columns], _select_deviations(design, origin, columns)
         )
     state = replace(
         state,
@@ -55,29 +65,24 @@ def add_column_sums(
     return state, corrector
 
 
-def _iterate_deviations(
-    design: Design, origin: Tensor, columns: Array
-) -> Iterator[tuple[Array, Array]]:
-    if isinstance(design, SparseDesign):
-        centered = design.standardize(origin, torch.ones_like(origin), torch.float64).matrix
-        yield from iterate_sparse_columns(centered, columns)
-        return
-    for column in columns.tolist():
-        values = design.select_columns(slice(column, column + 1)).to_dense(torch.float64)
-        yield np.arange(len(values)), (values[:, 0] - origin[column]).numpy(force=True)
+def _subtract_origin(design: Design, origin: Tensor) -> Design:
+    return design.standardize(origin, torch.ones_like(origin), torch.float64)
+
+
+def _select_deviations(design: Design, origin: Tensor, columns: Array) -> csr_array:
+    indices = torch.from_numpy(columns).to(origin.device)
+    selected = _subtract_origin(design.select_columns(indices), origin[indices])
+    if isinstance(selected, SparseDesign):
+        return selected.matrix
+    return csr_array(selected.to_dense(torch.float64).numpy(force=True))
 
 
 def _compute_block_sums(block: Block, origin: Tensor) -> Tensor:
     """The total weight, then the sums of `column_statistics`: shape (7, d)."""
-    design = block.design.standardize(origin, torch.ones_like(origin), torch.float64)
+    design = _subtract_origin(block.design, origin)
     weights = block.loss.apply_sample_weight(origin.new_ones(design.shape[0], 1))[:, 0]
     if isinstance(design, SparseDesign):
-        X = design.matrix
-        entry_weights = weights.numpy(force=True).repeat(np.diff(X.indptr))
-        sums = [
-            origin.new_tensor(np.bincount(X.indices, term.numpy() * entry_weights, X.shape[1]))
-            for term in iterate_terms(torch.from_numpy(X.data))
-        ]
+        sums = [*origin.new_tensor(sum_sparse_terms(design.matrix, weights.numpy(force=True)))]
     else:
         sums = [weights @ term for term in iterate_terms(design.to_dense(torch.float64))]
     return torch.stack((weights.sum().expand_as(origin), *sums))
