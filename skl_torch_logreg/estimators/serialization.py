@@ -110,5 +110,7 @@ def _migrate_format_4_stream(stream: dict[str, Any]) -> dict[str, Any]:
     if descent := stream.get("descent"):
         stream["descent"] = descent | {"sums": np.pad(descent["sums"], ((0, 3), (0, 0)))}
     if sparse := stream.get("sparse"):
-        stream["sparse"] = sparse | {"table": np.insert(sparse["table"], [4, 6, 6, 6], 0.0, axis=1)}
+        penalties, sums, other_fields = np.split(sparse["table"], [4, 6], axis=1)
+        table = np.hstack((np.pad(sums, ((0, 0), (1, 3))), penalties, other_fields))
+        stream["sparse"] = sparse | {"table": table}
     return stream

@@ -13,12 +13,12 @@ from . import scalar_math as xp
 from .compilation import inlined, kernel
 from .linalg import Array
 
-RIDGE, LASSO, LOWER, UPPER = range(4)
-# The sums of `stochastic.column_statistics`
-SUM, SQUARE_SUM, FOURTH_POWER_SUM, NONZERO_WEIGHT, LOG_SUM, LOG_SQUARE_SUM = range(4, 10)
+# The sums of `stochastic.column_statistics` are first, so that a step reads contiguous fields.
+SUM, SQUARE_SUM, FOURTH_POWER_SUM, NONZERO_WEIGHT, LOG_SUM, LOG_SQUARE_SUM = range(6)
+RIDGE, LASSO, LOWER, UPPER = range(6, 10)
 SCALE, SECOND_MOMENT, STEP_SIZE, CLOCK, LAST_STEP, UPDATE_COUNT = range(10, 16)
 COEF = 16
-_MAGNITUDE_BITS = 2**63 - 1
+SUM_FIELDS, PENALTY_FIELDS = slice(SUM, RIDGE), slice(RIDGE, SCALE)
 
 
 @inlined
@@ -28,6 +28,12 @@ def apply_penalty(table: Array, slot: int, value: float, interval: float) -> flo
     value = soft_threshold(xp, value, step_size * table[slot, LASSO])
     value *= 1.0 / (1.0 + step_size * table[slot, RIDGE])
     return xp.clip(value, table[slot, LOWER], table[slot, UPPER])
+
+
+@inlined
+def _approximate_log2(value: float) -> float:
+    """From the bits of `value`. It is too low by at most 0.09, and finite at zero."""
+    return float(np.float64(value).view(np.int64)) * 2.0**-52 - 1023.0
 
 
 @kernel
@@ -57,12 +63,11 @@ def mark_slots(entry_slots: Array, is_used: Array) -> None:
 
 
 @kernel
-def copy_records(table: Array, slots: Array, start_field: int, stop_field: int) -> Array:
-    records = np.empty((len(slots), stop_field - start_field))
+def copy_records(table: Array, slots: Array) -> Array:
+    records = np.empty((len(slots), table.shape[1]))
     for index in range(len(slots)):
-        source = table[slots[index], start_field:stop_field]
-        for field in range(len(source)):
-            records[index, field] = source[field]
+        for field in range(table.shape[1]):
+            records[index, field] = table[slots[index], field]
     return records
 
 
@@ -70,19 +75,34 @@ def copy_records(table: Array, slots: Array, start_field: int, stop_field: int) 
 def add_column_moments(
     table: Array, values: Array, entry_slots: Array, indptr: Array, weights: Array
 ) -> None:
-    """The bits of a float are its log2, scaled and shifted, to within 0.09."""
-    bits = values.view(np.int64)
     for row in range(len(weights)):
         for entry in range(np.uint64(indptr[row]), np.uint64(indptr[row + 1])):
             slot, value = entry_slots[entry], values[entry]
             weight = weights[row] if value != 0.0 else 0.0
-            logarithm = (bits[entry] & _MAGNITUDE_BITS) * 2.0**-52 - 1023.0
+            square = value * value
+            logarithm = _approximate_log2(abs(value))
             table[slot, SUM] += weight * value
-            table[slot, SQUARE_SUM] += weight * value**2
-            table[slot, FOURTH_POWER_SUM] += weight * value**4
+            table[slot, SQUARE_SUM] += weight * square
+            table[slot, FOURTH_POWER_SUM] += weight * square * square
             table[slot, NONZERO_WEIGHT] += weight
             table[slot, LOG_SUM] += weight * logarithm
-            table[slot, LOG_SQUARE_SUM] += weight * logarithm**2
+            table[slot, LOG_SQUARE_SUM] += weight * logarithm * logarithm
+
+
+@kernel
+def select_irregular_slots(
+    table: Array, slots: Array, min_weight: float, total_weight: float, margin: float
+) -> Array:
+    """A quick superset of the slots that `ColumnCorrector.find_columns` selects."""
+    selected, count = np.empty_like(slots), 0
+    for slot in slots:
+        weight, square_sum = table[slot, NONZERO_WEIGHT], table[slot, SQUARE_SUM]
+        log_ratio = _approximate_log2(table[slot, FOURTH_POWER_SUM] / square_sum)
+        has_outlier = (0.5 * log_ratio - margin + 0.1) * weight > table[slot, LOG_SUM]
+        has_offset = table[slot, SUM] ** 2 > 0.5 * total_weight * square_sum
+        selected[count] = slot
+        count += (weight >= min_weight) & (has_outlier | has_offset)
+    return selected[:count]
 
 
 @kernel
@@ -96,7 +116,7 @@ def update_scales(
 ) -> float:
     """Set the penalty and the scale of `slots`, by the rules of `stochastic.standardization`.
 
-    `columns` maps slots to columns. `penalties` has the first four fields, for each column or once
+    `columns` maps slots to columns. `penalties` has the `PENALTY_FIELDS`, for each column or once
     for all. `anchor` has the initial coefficients, or no rows if they were zero. Return the total
     variance of the scaled columns, which is NaN if a column's sum of squares is not finite.
     """
@@ -104,8 +124,8 @@ def update_scales(
     output_count, total_variance = (table.shape[1] - COEF) // 2, 0.0
     for slot in slots:
         column = columns[slot]
-        for field in range(UPPER + 1):
-            table[slot, field] = penalties[column if len(penalties) > 1 else 0, field]
+        for field in range(penalties.shape[1]):
+            table[slot, RIDGE + field] = penalties[column if len(penalties) > 1 else 0, field]
         if table[slot, SQUARE_SUM] == 0.0:
             continue
         variance = table[slot, SQUARE_SUM] * (1.0 / total_weight)

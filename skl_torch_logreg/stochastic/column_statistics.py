@@ -66,7 +66,7 @@ class ColumnCorrector:
         self._visit_counts = np.ones(len(self.labels))
         # An outlier is over 2 ** margin times the geometric mean deviation, and an offset is over
         # margin / 2 standard deviations. Among many columns, as in text, mild cases are common.
-        self._margin = max(_MIN_MARGIN, np.log2(self.column_count + 1) / 2)
+        self.margin = max(_MIN_MARGIN, np.log2(self.column_count + 1) / 2)
 
     @property
     def min_nonzero_weight(self) -> float:
@@ -81,12 +81,12 @@ class ColumnCorrector:
     def _compute_limits(self, sums: Array) -> Any:
         """The deviations above which a value is an outlier, as at most a tenth of them can be."""
         mean, mean_square = sums[4:] / sums[3]
-        return np.exp2(mean + np.fmax(3 * np.sqrt(mean_square - mean**2), self._margin))
+        return np.exp2(mean + np.fmax(3 * np.sqrt(mean_square - mean**2), self.margin))
 
     def _has_offset(self, sums: Array) -> Any:
         squared_mean = (sums[0] / self.total_weight) ** 2
         variance = sums[1] / self.total_weight - squared_mean
-        is_large = squared_mean > (self._margin / 2) ** 2 * variance
+        is_large = squared_mean > (self.margin / 2) ** 2 * variance
         return is_large & self.has_free_intercept
 
     @np.errstate(all="ignore")

@@ -94,9 +94,8 @@ class Descent:
         """Standardise raw parameters that the previous chunks of a stream have reached."""
         anchor = self._state.anchor
         displacement = self._coordinates.shrink_steps(params - anchor, self._previous_coordinates)
-        return self._coordinates.to_centered_params(anchor + displacement).to(
-            self._dtype, copy=True
-        )
+        centered = self._coordinates.to_centered_params(anchor + displacement)
+        return self.rule.penalty.clip(centered.to(self._dtype, copy=True))
 
     def suggest_lr(self) -> float:
         """About the largest rate that is stable, from the curvature and the batches' noise."""

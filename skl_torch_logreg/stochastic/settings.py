@@ -65,6 +65,8 @@ class MinibatchSettings:
     ) -> StreamTrainer:
         """`saved` is `export_descent_state` of the previous chunk, or empty."""
         params = chunk.compute_initial_params(start)
+        if saved and start is not None and chunk.spec.bounds is not None:
+            params = chunk.from_model(start)  # new bounds must clip the centred parameters
         parts: dict[str, Any] = {
             name: torch.tensor(value, device=params.device) if np.ndim(value) else value
             for name, value in saved.items()

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from scipy.sparse import csr_array
 
 from ..kernels import column_table
-from ..kernels.column_table import NONZERO_WEIGHT, SCALE, SUM
+from ..kernels.column_table import SQUARE_SUM, SUM_FIELDS
 from ..kernels.sparse_descent import SparseRows, StepOptions, run_minibatches
 from ..objective.errors import OutOfRangeError
 from ..operators.sparse import center_columns
@@ -95,12 +95,12 @@ class SparseDescent:
             has_free_intercept,
             state.outlier_totals,
         )
-        frequent_slots = slots[table[:, NONZERO_WEIGHT][slots] >= corrector.min_nonzero_weight]
-        sums = column_table.copy_records(table, frequent_slots, SUM, SCALE)
-        if len(indices := corrector.find_columns(sums.T)):
-            if not np.isfinite(sums[:, 1]).all():
-                raise OutOfRangeError
-            self._correct_columns(corrector, transaction, frequent_slots[indices])
+        thresholds = corrector.min_nonzero_weight, state.total_weight, corrector.margin
+        slots = column_table.select_irregular_slots(table, slots, *thresholds)
+        if not np.isfinite(table[slots, SQUARE_SUM]).all():
+            raise OutOfRangeError
+        if len(slots) and len(indices := corrector.find_columns(table[slots, SUM_FIELDS].T)):
+            self._correct_columns(corrector, transaction, slots[indices])
         return corrector
 
     def _correct_columns(
@@ -110,10 +110,10 @@ class SparseDescent:
         shape, columns = (self._chunk_size, state.slot_count), state.columns[slots]
         by_slot = csr_array((rows.values, rows.entry_slots.view(np.int32), X.indptr), shape)
         indices = self._slots.searchsorted(slots)
-        previous_sums, is_old = np.zeros((len(slots), SCALE - SUM)), indices < len(saved)
-        previous_sums[is_old] = saved[indices[is_old], SUM:SCALE]
+        previous_sums, is_old = np.zeros((len(slots), SUM_FIELDS.stop)), indices < len(saved)
+        previous_sums[is_old] = saved[indices[is_old], SUM_FIELDS]
         sums, shifts = corrector.correct_columns(columns, previous_sums.T, by_slot[:, slots])
-        state.table[slots, SUM:SCALE] = sums.T
+        state.table[slots, SUM_FIELDS] = sums.T
         if shifts.any():
             shifts_by_column = dict(zip(columns.tolist(), shifts.tolist(), strict=True))
             state.shift_origins(shifts_by_column)

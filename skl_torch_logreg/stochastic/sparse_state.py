@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from scipy.sparse import csr_array
 
 from ..kernels import column_table
-from ..kernels.column_table import COEF, SCALE, UPDATE_COUNT, UPPER
+from ..kernels.column_table import COEF, PENALTY_FIELDS, SCALE, UPDATE_COUNT
 from ..operators.sparse import center_columns
 from .column_statistics import OutlierTotals
 
@@ -54,12 +54,12 @@ class SparseState:
     def create(
         cls, feature_count: int, anchor: Array, intercept: Array, intercept_penalty: Array
     ) -> Self:
-        """`intercept_penalty` is a record's first four fields. `intercept` may be empty."""
+        """`intercept_penalty` has the `PENALTY_FIELDS`. `intercept` may be empty."""
         output_count = anchor.shape[1]
         intercepts = intercept.reshape(-1, output_count)
         count = len(intercepts)
         table = np.zeros((count, COEF + 2 * output_count))
-        table[:, : UPPER + 1] = intercept_penalty
+        table[:, PENALTY_FIELDS] = intercept_penalty
         table[:, SCALE] = 1.0
         table[:, UPDATE_COUNT] = _ANCHOR_UPDATE_COUNT if len(anchor) else 0.0
         table[:, COEF:] = np.tile(intercepts, 2)
@@ -86,10 +86,10 @@ class SparseState:
     def set_penalties(self, penalties: Array, intercept_penalty: Array) -> None:
         """Apply a change of the penalty to the records, also of columns that do not recur."""
         count, table = self.intercept_slot_count, self.table[: self.slot_count]
-        table[:count, : UPPER + 1] = intercept_penalty
+        table[:count, PENALTY_FIELDS] = intercept_penalty
         if not np.array_equal(penalties, self.penalties):  # type: ignore[arg-type]
             indices = self.columns[count : len(table)] if len(penalties) > 1 else 0
-            table[count:, : UPPER + 1] = penalties[indices]
+            table[count:, PENALTY_FIELDS] = penalties[indices]
             slots = np.arange(len(table), dtype=np.uint64)
             self.penalties, self.penalty_value = penalties, column_table.sum_penalties(table, slots)
 
@@ -97,14 +97,17 @@ class SparseState:
         """Add `shifts` to the origins of their columns, and leave the model unchanged."""
         origins = self.origins | {k: self.origins.get(k, 0.0) + v for k, v in shifts.items()}
         self.origins = {column: origin for column, origin in origins.items() if origin}
-        logits = [self.compute_logits(shifts, is_averaged) for is_averaged in (False, True)]
-        self.table[: self.intercept_slot_count, COEF:] += np.hstack(logits)
+        slots = self.column_slots[[*shifts]] - 1
+        self.table[: self.intercept_slot_count, COEF:] += [*shifts.values()] @ self.table[
+            slots, COEF:
+        ]
 
-    def compute_logits(self, row: dict[int, float], is_averaged: bool) -> Any:
-        """Of the values `row` by column, without the intercept."""
-        if not row:
+    def compute_origin_logits(self, is_averaged: bool) -> Any:
+        """The centred intercepts less the model's intercepts."""
+        if not self.origins:
             return 0.0
-        return [*row.values()] @ self.compute_coef(is_averaged, np.float64, np.array([*row]))
+        coef = self.compute_coef(is_averaged, np.float64, np.array([*self.origins]))
+        return [*self.origins.values()] @ coef
 
     @contextmanager
     def open_transaction(self, X: csr_array) -> Iterator[Transaction]:
@@ -122,8 +125,7 @@ class SparseState:
             column_table.mark_slots(entry_slots, is_used)
             slots = np.flatnonzero(is_used).view(np.uint64)
             old_slots = slots[: len(slots) - len(new_columns)]
-            records = column_table.copy_records(self.table, old_slots, 0, self.table.shape[1])
-            saved_slots, saved_records = old_slots, records
+            saved_slots, saved_records = old_slots, column_table.copy_records(self.table, old_slots)
             yield Transaction(X, entry_slots, slots, saved_records)
         except BaseException:
             vars(self).update(attributes)
@@ -149,7 +151,7 @@ class SparseState:
 
     def compute_intercept(self, is_averaged: bool) -> Array:
         centered = self._compute_values(np.arange(self.intercept_slot_count), is_averaged)
-        return np.ravel(centered - self.compute_logits(self.origins, is_averaged))
+        return np.ravel(centered - self.compute_origin_logits(is_averaged))
 
     def compute_coef(self, is_averaged: bool, dtype: Any, columns: Array | None = None) -> Array:
         """Shape (n_features, n_outputs), or a row for each of `columns`."""

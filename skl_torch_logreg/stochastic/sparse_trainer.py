@@ -114,7 +114,7 @@ class SparseTrainer(Trainer):
         table[:, SCALE] = np.where(is_frozen, 0.0, self._scales[: len(table)])
         table[is_frozen, STEP_SIZE] = 0.0
         table[:, CLOCK] = state.clock
-        values[:count] += state.compute_logits(state.origins, False)
+        values[:count] += state.compute_origin_logits(False)
 
     def get_net_params(self, is_scheduled: bool) -> dict[str, Any]:
         self._is_decaying &= not is_scheduled
