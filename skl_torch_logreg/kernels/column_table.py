@@ -22,12 +22,18 @@ SUM_FIELDS, PENALTY_FIELDS = slice(SUM, RIDGE), slice(RIDGE, SCALE)
 
 
 @inlined
-def apply_penalty(table: Array, slot: int, value: float, interval: float) -> float:
-    """The proximal operator of record `slot`, for an `interval` of the clock."""
+def get_penalty_step(table: Array, slot: int, interval: float) -> tuple[float, float, float, float]:
+    """The threshold, multiplier and bounds of record `slot`, for an `interval` of the clock."""
     step_size = table[slot, STEP_SIZE] * interval
-    value = soft_threshold(xp, value, step_size * table[slot, LASSO])
-    value *= 1.0 / (1.0 + step_size * table[slot, RIDGE])
-    return xp.clip(value, table[slot, LOWER], table[slot, UPPER])
+    multiplier = 1.0 / (1.0 + step_size * table[slot, RIDGE])
+    return step_size * table[slot, LASSO], multiplier, table[slot, LOWER], table[slot, UPPER]
+
+
+@inlined
+def apply_penalty(value: float, penalty_step: tuple[float, float, float, float]) -> float:
+    """The proximal operator."""
+    threshold, multiplier, lower, upper = penalty_step
+    return xp.clip(soft_threshold(xp, value, threshold) * multiplier, lower, upper)
 
 
 @inlined
@@ -169,12 +175,12 @@ def compute_coefficients(table: Array, slots: Array, clock: float, is_averaged: 
     output_count = (table.shape[1] - COEF) // 2
     coef = np.empty((len(slots), output_count))
     for index, slot in enumerate(slots):
-        interval = clock - table[slot, CLOCK]
+        penalty_step = get_penalty_step(table, slot, clock - table[slot, CLOCK])
         for output in range(output_count):
-            value = apply_penalty(table, slot, table[slot, COEF + output], interval)
+            value = apply_penalty(table[slot, COEF + output], penalty_step)
             # An average of sparse vectors is not sparse, so the lasso's zeros are kept.
             if is_averaged and (value != 0.0 or table[slot, LASSO] == 0.0):
                 average = table[slot, COEF + output_count + output]
-                value = apply_penalty(table, slot, average, interval)
+                value = apply_penalty(average, penalty_step)
             coef[index, output] = value
     return coef

@@ -16,6 +16,7 @@ from .column_table import (
     STEP_SIZE,
     UPDATE_COUNT,
     apply_penalty,
+    get_penalty_step,
 )
 from .compilation import inlined, kernel, leaf
 from .linalg import Array
@@ -162,12 +163,13 @@ def _update_record(
         step_size /= np.sqrt(moment * moment_scale * step_size + options.damping)
     table[slot, STEP_SIZE] = step_size
     table[slot, LAST_STEP] = step
-    interval, multiplier = lr / options.total_weight, lr * step_size * options.gradient_scale
+    penalty_step = get_penalty_step(table, slot, lr / options.total_weight)
+    multiplier = lr * step_size * options.gradient_scale
     table[slot, CLOCK] = clock
     for output in range(output_count):
         value = gradient[position, np.uint64(output_count + output)]
         value -= multiplier * gradient[position, output]
-        table[slot, COEF + output] = apply_penalty(table, slot, value, interval)
+        table[slot, np.uint64(COEF + output)] = apply_penalty(value, penalty_step)
         gradient[position, output] = 0.0
     if options.max_update_count > 0.0:
         max_count = options.max_update_count + (step - options.step_count - 1)
@@ -203,10 +205,9 @@ def _run_minibatch(
             active_count += is_new
     for position in range(np.uint64(0 if intercept_count else 1), np.uint64(active_count)):
         slot = active_slots[position]
-        interval = previous_clock - table[slot, CLOCK]
+        penalty_step = get_penalty_step(table, slot, previous_clock - table[slot, CLOCK])
         for output in range(output_count):
-            value = table[slot, COEF + output]
-            value = apply_penalty(table, slot, value, interval)
+            value = apply_penalty(table[slot, np.uint64(COEF + output)], penalty_step)
             gradient[position, np.uint64(output_count + output)] = value
     for row in row_indices:
         loss += _accumulate_gradient(table, rows, row, intercept_count, buffers, output_count)

@@ -156,7 +156,7 @@ class ColumnCorrector:
         outweighs that of all the other rows wherever the row is misclassified.
         """
         row_count, counts = len(self.labels), self._visit_counts
-        indices, outlier_count = np.arange(row_count), np.count_nonzero(counts > 1)
+        indices, outlier_count = np.arange(row_count), int((counts > 1).sum())
         if not outlier_count:
             return indices, None
         max_count = 1 + row_count // max(2 * outlier_count, _ROWS_PER_VISIT)

@@ -45,7 +45,7 @@ def add_column_sums(
         loss.n_classes,
         sums[0, 0],
         state.row_count + row_count,
-        np.count_nonzero(sums[2]),
+        int(np.count_nonzero(sums[2])),
         is_centered,
         dict(state.outlier_totals),
     )
