@@ -13,19 +13,33 @@ from . import scalar_math as xp
 from .compilation import inlined, kernel
 from .linalg import Array
 
-RIDGE, LASSO, LOWER, UPPER = range(4)
-SQUARE_SUM, FOURTH_POWER_SUM, SCALE = range(4, 7)  # of the column's values
-SECOND_MOMENT, STEP_SIZE, CLOCK, LAST_STEP, UPDATE_COUNT = range(7, 12)
-COEF = 12
+# The sums of `stochastic.column_statistics` are first, so that a step reads contiguous fields.
+SUM, SQUARE_SUM, FOURTH_POWER_SUM, NONZERO_WEIGHT, LOG_SUM, LOG_SQUARE_SUM = range(6)
+RIDGE, LASSO, LOWER, UPPER = range(6, 10)
+SCALE, SECOND_MOMENT, STEP_SIZE, CLOCK, LAST_STEP, UPDATE_COUNT = range(10, 16)
+COEF = 16
+SUM_FIELDS, PENALTY_FIELDS = slice(SUM, RIDGE), slice(RIDGE, SCALE)
 
 
 @inlined
-def apply_penalty(table: Array, slot: int, value: float, interval: float) -> float:
-    """The proximal operator of record `slot`, for an `interval` of the clock."""
+def get_penalty_step(table: Array, slot: int, interval: float) -> tuple[float, float, float, float]:
+    """The threshold, multiplier and bounds of record `slot`, for an `interval` of the clock."""
     step_size = table[slot, STEP_SIZE] * interval
-    value = soft_threshold(xp, value, step_size * table[slot, LASSO])
-    value *= 1.0 / (1.0 + step_size * table[slot, RIDGE])
-    return xp.clip(value, table[slot, LOWER], table[slot, UPPER])
+    multiplier = 1.0 / (1.0 + step_size * table[slot, RIDGE])
+    return step_size * table[slot, LASSO], multiplier, table[slot, LOWER], table[slot, UPPER]
+
+
+@inlined
+def apply_penalty(value: float, penalty_step: tuple[float, float, float, float]) -> float:
+    """The proximal operator."""
+    threshold, multiplier, lower, upper = penalty_step
+    return xp.clip(soft_threshold(xp, value, threshold) * multiplier, lower, upper)
+
+
+@inlined
+def _approximate_log2(value: float) -> float:
+    """From the bits of `value`. It is too low by at most 0.09, and finite at zero."""
+    return float(np.float64(value).view(np.int64)) * 2.0**-52 - 1023.0
 
 
 @kernel
@@ -69,9 +83,32 @@ def add_column_moments(
 ) -> None:
     for row in range(len(weights)):
         for entry in range(np.uint64(indptr[row]), np.uint64(indptr[row + 1])):
-            square = values[entry] * values[entry]
-            table[entry_slots[entry], SQUARE_SUM] += weights[row] * square
-            table[entry_slots[entry], FOURTH_POWER_SUM] += weights[row] * square * square
+            slot, value = entry_slots[entry], values[entry]
+            weight = weights[row] if value != 0.0 else 0.0
+            square = value * value
+            logarithm = _approximate_log2(abs(value))
+            table[slot, SUM] += weight * value
+            table[slot, SQUARE_SUM] += weight * square
+            table[slot, FOURTH_POWER_SUM] += weight * square * square
+            table[slot, NONZERO_WEIGHT] += weight
+            table[slot, LOG_SUM] += weight * logarithm
+            table[slot, LOG_SQUARE_SUM] += weight * logarithm * logarithm
+
+
+@kernel
+def select_irregular_slots(
+    table: Array, slots: Array, min_weight: float, total_weight: float, margin: float
+) -> Array:
+    """A quick superset of the slots that `ColumnCorrector.find_columns` selects."""
+    selected, count = np.empty_like(slots), 0
+    for slot in slots:
+        weight, square_sum = table[slot, NONZERO_WEIGHT], table[slot, SQUARE_SUM]
+        log_ratio = _approximate_log2(table[slot, FOURTH_POWER_SUM] / square_sum)
+        has_outlier = (0.5 * log_ratio - margin + 0.1) * weight > table[slot, LOG_SUM]
+        has_offset = table[slot, SUM] ** 2 > 0.5 * total_weight * square_sum
+        selected[count] = slot
+        count += (weight >= min_weight) & (has_outlier | has_offset)
+    return selected[:count]
 
 
 @kernel
@@ -85,7 +122,7 @@ def update_scales(
 ) -> float:
     """Set the penalty and the scale of `slots`, by the rules of `stochastic.standardization`.
 
-    `columns` maps slots to columns. `penalties` has the first four fields, for each column or once
+    `columns` maps slots to columns. `penalties` has the `PENALTY_FIELDS`, for each column or once
     for all. `anchor` has the initial coefficients, or no rows if they were zero. Return the total
     variance of the scaled columns, which is NaN if a column's sum of squares is not finite.
     """
@@ -93,8 +130,8 @@ def update_scales(
     output_count, total_variance = (table.shape[1] - COEF) // 2, 0.0
     for slot in slots:
         column = columns[slot]
-        for field in range(UPPER + 1):
-            table[slot, field] = penalties[column if len(penalties) > 1 else 0, field]
+        for field in range(penalties.shape[1]):
+            table[slot, RIDGE + field] = penalties[column if len(penalties) > 1 else 0, field]
         if table[slot, SQUARE_SUM] == 0.0:
             continue
         variance = table[slot, SQUARE_SUM] * (1.0 / total_weight)
@@ -114,6 +151,8 @@ def update_scales(
                 table[slot, COEF + index] = initial + fraction * (
                     table[slot, COEF + index] - initial
                 )
+        elif scale > 4.0 * table[slot, SCALE]:  # an outlier or an offset has left the sums
+            table[slot, SECOND_MOMENT] *= (table[slot, SCALE] / scale) ** 2
         table[slot, SCALE] = scale
         total_variance += variance * scale * scale
     return total_variance
@@ -136,12 +175,12 @@ def compute_coefficients(table: Array, slots: Array, clock: float, is_averaged: 
     output_count = (table.shape[1] - COEF) // 2
     coef = np.empty((len(slots), output_count))
     for index, slot in enumerate(slots):
-        interval = clock - table[slot, CLOCK]
+        penalty_step = get_penalty_step(table, slot, clock - table[slot, CLOCK])
         for output in range(output_count):
-            value = apply_penalty(table, slot, table[slot, COEF + output], interval)
+            value = apply_penalty(table[slot, COEF + output], penalty_step)
             # An average of sparse vectors is not sparse, so the lasso's zeros are kept.
             if is_averaged and (value != 0.0 or table[slot, LASSO] == 0.0):
                 average = table[slot, COEF + output_count + output]
-                value = apply_penalty(table, slot, average, interval)
+                value = apply_penalty(average, penalty_step)
             coef[index, output] = value
     return coef

@@ -2,7 +2,9 @@
 
 from dataclasses import dataclass, replace
 
+import numpy as np
 import torch
+from scipy.sparse import csr_array
 from torch import Tensor
 from torch.nn.functional import pad
 
@@ -11,27 +13,79 @@ from ..objective.errors import OutOfRangeError
 from ..objective.layout import Layout
 from ..objective.penalty import Penalty
 from ..operators.design import Design
-from ..operators.shard import Block
+from ..operators.shard import Block, Shard
+from ..operators.sparse import SparseDesign
 from ..solvers.objective import Objective
+from .column_statistics import Array, ColumnCorrector, iterate_terms, sum_sparse_terms
 from .stream import StreamState
 
 TYPICAL_CURVATURE = 0.1  # of one row's loss
+_MEDIAN_ROW_COUNT = 100
+_MAX_CORRECTED_ENTRIES = 2**21
 
 
-def compute_column_sums(objective: Objective, origin: Tensor) -> Tensor:
-    """Weighted sums of the powers 0, 1, 2 and 4 of each column less its origin, shape (4, d)."""
-    sums = objective.data.sum_blocks(_compute_block_sums, origin)
-    if not sums[:3].isfinite().all():
+def add_column_sums(
+    state: StreamState, shard: Shard, is_centered: bool
+) -> tuple[StreamState, ColumnCorrector]:
+    """Return `state` with the rows of `shard` added, and the corrector that has their outliers."""
+    design, loss, origin = shard.design, shard.loss, state.origin
+    row_count, previous_sums = design.shape[0], state.sums.numpy(force=True)
+    if not is_centered and origin.any():  # a callback has frozen the intercept
+        origin, previous_sums = torch.zeros_like(origin), np.zeros_like(previous_sums)
+    elif is_centered and not (previous_sums.any() or design.statistics.is_sparse):
+        sample = design.select_rows(slice(None, None, row_count // _MEDIAN_ROW_COUNT | 1))
+        origin = sample.to_dense(torch.float64).median(0).values
+    sums = previous_sums + shard.sum_blocks(_compute_block_sums, origin).numpy(force=True)
+    if not np.isfinite(sums[:3]).all():
         raise OutOfRangeError
-    return sums
+    weights = np.ones(row_count) if loss.weights is None else loss.weights.numpy(force=True)
+    corrector = ColumnCorrector(
+        loss.labels.numpy(force=True),
+        weights,
+        loss.n_classes,
+        sums[0, 0],
+        state.row_count + row_count,
+        int(np.count_nonzero(sums[2])),
+        is_centered,
+        dict(state.outlier_totals),
+    )
+    all_columns, shifts = corrector.find_columns(sums[1:]), np.zeros(len(origin))
+    for start in range(0, len(all_columns), count := max(_MAX_CORRECTED_ENTRIES // row_count, 1)):
+        columns = all_columns[start : start + count]
+        sums[1:, columns], shifts[columns] = corrector.correct_columns(
+            columns, previous_sums[1:, columns], _select_deviations(design, origin, columns)
+        )
+    state = replace(
+        state,
+        origin=origin + origin.new_tensor(shifts),
+        sums=origin.new_tensor(sums),
+        row_count=corrector.total_row_count,
+        outlier_totals=corrector.outlier_totals,
+    )
+    return state, corrector
+
+
+def _subtract_origin(design: Design, origin: Tensor) -> Design:
+    return design.standardize(origin, torch.ones_like(origin), torch.float64)
+
+
+def _select_deviations(design: Design, origin: Tensor, columns: Array) -> csr_array:
+    indices = torch.from_numpy(columns).to(origin.device)
+    selected = _subtract_origin(design.select_columns(indices), origin[indices])
+    if isinstance(selected, SparseDesign):
+        return selected.matrix
+    return csr_array(selected.to_dense(torch.float64).numpy(force=True))
 
 
 def _compute_block_sums(block: Block, origin: Tensor) -> Tensor:
-    design = block.design.standardize(origin, torch.ones_like(origin), torch.float64)
-    weights = block.loss.apply_sample_weight(origin.new_ones(design.shape[0], 1))
-    first, second = design.compute_moments(weights)
-    fourth = design.compute_abs_power(2, torch.float64).compute_moments(weights)[1]
-    return torch.cat((weights.sum().expand_as(first), first, second, fourth), 1).T
+    """The total weight, then the sums of `column_statistics`: shape (7, d)."""
+    design = _subtract_origin(block.design, origin)
+    weights = block.loss.apply_sample_weight(origin.new_ones(design.shape[0], 1))[:, 0]
+    if isinstance(design, SparseDesign):
+        sums = [*origin.new_tensor(sum_sparse_terms(design.matrix, weights.numpy(force=True)))]
+    else:
+        sums = [weights @ term for term in iterate_terms(design.to_dense(torch.float64))]
+    return torch.stack((weights.sum().expand_as(origin), *sums))
 
 
 @dataclass
@@ -54,7 +108,7 @@ class Standardization:
         is_stream: bool,
     ) -> "Standardization":
         layout, sums, total = objective.layout, seen.sums, seen.sums[0].clamp_min(1e-300)
-        shift = sums[1] / total * is_centered
+        shift = sums[1] / total * (is_centered and not objective.data.statistics.is_sparse)
         variance = (sums[2] / total - shift.square()).clamp_min_(0.0)
         # A rare column has a high variance in the mini-batches that contain it.
         minibatch_variance = (sums[3] / sums[2]).nan_to_num_(0.0, 0.0) / batch_size
