@@ -20,7 +20,7 @@ from .inference.diagnostics.influence import compute_influence
 from .inference.summarize import summarize
 from .inference.summary import Summary
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 
 __all__ = [
     "Formula",
