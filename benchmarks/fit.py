@@ -24,7 +24,7 @@ from harness import (
 )
 from sklearn.linear_model import LogisticRegression
 
-from skl_torch_logreg import TorchLogisticClassifier, fit_many
+from skl_torch_logreg import TorchLogisticClassifier
 
 HEADER = ["Workload", "Size", "Ours", "Gap", "Best of scikit-learn", "Faster library", "Speed-up"]
 _MAX_HESSIAN_PARAMS = 3000  # beyond this, one step with a full Hessian is too slow
@@ -106,13 +106,6 @@ def fit_scikit_learn(solver, case, X, y, tol):
     return model.fit(X, y)
 
 
-def compile_kernels():
-    """The first single fits in a process do not compile their kernels, but a batch does."""
-    for X, y in (problems.bundled("iris"), problems.text_like(500, 1000)):
-        for l1_ratio in (0, 1):
-            fit_many(TorchLogisticClassifier(l1_ratio=l1_ratio, device="cpu"), X, np.stack([y, y]))
-
-
 def compare_fit(name, case, limit, ratios):
     limit = limit or (60 if name in DOWNLOADED else 3)
     X, y = case.load()
@@ -136,7 +129,6 @@ def main():
     args = parser.parse_args()
     names, ratios = args.rows or (cases if args.fetch else LOCAL), []
     print_setting()
-    compile_kernels()
     print_table(
         HEADER,
         (compare_fit(name, cases[name], args.limit, ratios) for name in names),

@@ -9,12 +9,15 @@ from importlib.metadata import version
 
 import torch
 
+from skl_torch_logreg.options import KERNEL_MODE_VARIABLE
+
 _ENOUGH_SECONDS = 0.5
 _TOO_SLOW_TO_REPEAT = 5.0
 
 
 def command_line(description, row_names):
-    """A parser that takes the names of the rows to run."""
+    """A parser that takes the names of the rows to run. Each kernel is compiled on first use."""
+    os.environ.setdefault(KERNEL_MODE_VARIABLE, "compile")
 
     def row(name):
         if name not in row_names:

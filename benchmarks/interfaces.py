@@ -111,7 +111,11 @@ def first_fit_rows():
     for label, (data, model) in FIRST_FITS.items():
         program = FIRST_FIT_PROGRAM.format(data=data, model=model)
         with tempfile.TemporaryDirectory() as cache:
-            (cold, _), (cached, again) = (in_new_process(program, cache) for _ in range(2))
+            cold, _ = in_new_process(
+                program, NUMBA_CACHE_DIR=cache, SKL_TORCH_LOGREG_KERNELS="auto"
+            )
+        in_new_process(program)  # fills the usual cache
+        cached, again = in_new_process(program)
         yield label, duration(cold), duration(cached), duration(again)
 
 
@@ -121,14 +125,12 @@ def serving_rows():
             path = Path(directory, "model.pickle")
             path.write_bytes(pickle.dumps(model.fit(*problems.bundled("breast_cancer"))))
             program = SERVING_PROGRAM.format(path=str(path))
-            seconds, megabytes = np.median(
-                [in_new_process(program, directory) for _ in range(5)], 0
-            )
+            seconds, megabytes = np.median([in_new_process(program) for _ in range(5)], 0)
         yield type(model).__module__.partition(".")[0], duration(seconds), f"{megabytes:.0f} MB"
 
 
-def in_new_process(program, cache):
-    environment = {**os.environ, "NUMBA_CACHE_DIR": cache}
+def in_new_process(program, **variables):
+    environment = os.environ | variables
     command = [sys.executable, "-c", program]
     output = subprocess.check_output(command, env=environment, cwd=Path(__file__).parent)
     return [float(line) for line in output.split()]

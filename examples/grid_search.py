@@ -31,7 +31,7 @@ def seconds_to_fit(search):
     return time.perf_counter() - started
 
 
-# The first round loads and compiles code, so it is not counted. The two then take turns.
+# The first round loads code, so it is not counted. The two then take turns.
 rounds = [{name: seconds_to_fit(search) for name, search in searches.items()} for _ in range(4)]
 
 print(f"Breast cancer: {len(X_train)} rows, {X.shape[1]} features, 5 values of alpha, 5 folds")

@@ -68,7 +68,7 @@ problems = list(product(training_layers, [y[train] for y in concepts], ALPHAS))
 matrices, targets, alphas = zip(*problems, strict=True)
 estimators = [LogisticRegression(alpha=alpha) for alpha in alphas]
 
-# An untimed call on one layer imports the solvers and compiles their kernels.
+# An untimed call on one layer imports the solvers and loads any cached kernels.
 first_layer = slice(len(concepts) * len(ALPHAS))
 fit_many(estimators[first_layer], matrices[first_layer], targets[first_layer])
 

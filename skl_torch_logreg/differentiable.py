@@ -15,16 +15,18 @@ import torch
 from sklearn.exceptions import ConvergenceWarning
 from torch import Tensor
 
-from .estimators.classifier import TorchLogisticClassifier
-from .estimators.convergence import emit_warning, format_list
+from .estimators.convergence import emit_warning, format_list, warn_unless_converged
+from .estimators.inputs import explain_numeric_errors
 from .objective.tolerance import Tolerance
 from .operators.hardware import is_float32_exact
 from .operators.tensors import split_range
 from .operators.threads import limit_threads
-from .problem.adjoint import CPU_CHUNK_ENTRIES, AdjointSystem, create_loss, get_dataset
-from .problem.batch import ProblemBatch
+from .problem.adjoint import CPU_CHUNK_ENTRIES, AdjointSystem, create_loss
+from .problem.columns import Columns
 from .problem.devices import disable_autocast
-from .problem.dispatch import solve_batch
+from .problem.problem_set import ProblemSet
+from .problem.solve import solve
+from .problem.solve_options import SolveOptions
 from .problem.spec import ModelSpecification
 from .problem.tensor_problems import TensorProblems
 
@@ -126,26 +128,29 @@ class _RidgeFit(torch.autograd.Function):
         return X_gradient, alpha_gradient, weight_gradient if needs_weights else None, None, None
 
 
-def _fit_batch(batch: ProblemBatch, spec: ModelSpecification) -> Tensor:
-    """Run a batch executor, and then a single fit for each problem that it did not certify."""
+def _fit_batch(batch: ProblemSet, spec: ModelSpecification) -> Tensor:
     X, layout = batch.X, batch.get_layout(spec)
+    columns = Columns(layout.n_features, None, None)
+
+    def explain_error(index: int, error: Exception) -> None:
+        with explain_numeric_errors(batch.get_problem(index, spec)[0], lambda: columns):
+            raise error
+
+    options = SolveOptions(X.device, _MAX_ITERATIONS, on_error=explain_error)
+    solutions = solve(batch, spec, np.array([spec.alpha]), options)
     params = np.empty((batch.count, layout.n_outputs, layout.n_features + 1))
-    is_certified = np.zeros(batch.count, bool)
-    result = solve_batch(batch, spec, np.array([spec.alpha]), X.device, _MAX_ITERATIONS)
-    if result is not None:
-        params, is_certified = result.params[:, 0], ~np.isnan(result.gaps[:, 0])
-    for index in np.flatnonzero(~is_certified).tolist():
-        dataset = get_dataset(batch, index)
-        model = TorchLogisticClassifier(alpha=spec.alpha, tol=spec.tol, device=X.device)
-        model.fit(dataset.X, dataset.labels, dataset.weights)
-        params[index] = np.column_stack((model.coef_, model.intercept_))
+    if solutions.batch is not None:
+        params = solutions.batch.params[:, 0]
+    for (index, _), result in solutions.torch_results.items():
+        warn_unless_converged(result, columns, _MAX_ITERATIONS)
+        params[index] = solutions.get_model(index, 0)
     if layout.n_outputs > 1:
         params[..., -1] -= params[..., -1].mean(1, keepdims=True)
     return torch.from_numpy(params).to(X.device)
 
 
 def _solve_adjoint(
-    batch: ProblemBatch, spec: ModelSpecification, tol: float, params: Tensor, rhs: Tensor
+    batch: ProblemSet, spec: ModelSpecification, tol: float, params: Tensor, rhs: Tensor
 ) -> Tensor:
     if batch.class_count > 2:  # the parameters sum to zero over the classes, for all inputs
         rhs = rhs - rhs.mean(1, keepdim=True)
@@ -163,7 +168,7 @@ def _solve_adjoint(
 
 
 def _compute_row_gradients(
-    batch: ProblemBatch, weights: Tensor | None, params: Tensor, adjoint: Tensor, needs_X: bool
+    batch: ProblemSet, weights: Tensor | None, params: Tensor, adjoint: Tensor, needs_X: bool
 ) -> tuple[Tensor | None, Tensor]:
     """The gradients of X, if `needs_X`, and of the sample weights."""
     X, vectors = batch.X, torch.cat((params, adjoint), 1).to(batch.X.dtype)

@@ -21,7 +21,9 @@ IMPORTING_PROCESS_ID = os.getpid()  # recorded here, since a deferred import may
 
 
 def is_torch_imported() -> bool:
-    return "torch" in sys.modules
+    """False while another thread imports it, since any use would wait for that thread."""
+    spec = getattr(sys.modules.get("torch"), "__spec__", None)
+    return spec is not None and not getattr(spec, "_initializing", False)
 
 
 def is_tensor(value: Any) -> bool:

@@ -10,7 +10,7 @@ from reference_data import simulate
 
 from skl_torch_logreg import LogisticRegression
 from skl_torch_logreg.objective.result import SolverResult
-from skl_torch_logreg.problem import dispatch
+from skl_torch_logreg.options import Executor, KernelMode, override_options
 
 SHARED_DATA = Path(__file__).resolve().parents[2] / "shared" / "data"
 
@@ -44,8 +44,7 @@ def import_or_skip():
 @pytest.fixture(autouse=True, scope="session")
 def compiled_kernels():
     """Small fits use a kernel whether or not it is cached, so no test depends on the cache."""
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(dispatch, "is_worth_compiling", lambda name: True)
+    with override_options(kernel_mode=KernelMode.COMPILE):
         yield
 
 
@@ -74,16 +73,31 @@ def two_threads(monkeypatch):
 
 
 @pytest.fixture
-def torch_solver(monkeypatch):
+def torch_solver():
     """Dispatches every fit to `Executor.TORCH`."""
-    monkeypatch.setattr(dispatch, "select_executor", lambda *args: dispatch.Executor.TORCH)
+    with override_options(executor=Executor.TORCH):
+        yield
+
+
+@pytest.fixture
+def torch_batch():
+    """Dispatches every set of problems to `Executor.TORCH_BATCH`."""
+    with override_options(executor=Executor.TORCH_BATCH):
+        yield
+
+
+@pytest.fixture
+def no_kernels():
+    """As in a process without numba, or with an empty cache."""
+    with override_options(kernel_mode=KernelMode.OFF):
+        yield
 
 
 @pytest.fixture(params=["kernel", "torch"])
 def executor(request):
     """Runs a test as it is dispatched, which for a small problem is a kernel, and then on torch."""
     if request.param == "torch":
-        request.getfixturevalue("torch_solver")
+        request.getfixturevalue("no_kernels")
     return request.param
 
 

@@ -9,7 +9,7 @@ from matplotlib import pyplot as plt
 from pairwise import parametrize_pairs
 from scipy.sparse import csr_array
 from sklearn.datasets import make_classification
-from sklearn.metrics import get_scorer, log_loss, roc_auc_score
+from sklearn.metrics import brier_score_loss, get_scorer, log_loss
 from sklearn.preprocessing import normalize
 
 from skl_torch_logreg import (
@@ -96,16 +96,16 @@ def test_randomized_scores_handle_constraints_offsets_and_zero_weights(params, m
     np.testing.assert_allclose(actual, expected, rtol=0.02)
 
 
-def score_auc(estimator, X, y):
-    return roc_auc_score(y, estimator.predict_proba(X)[:, 1])
+def score_brier(estimator, X, y):
+    return -brier_score_loss(y == "b", estimator.predict_proba(X)[:, 1])
 
 
-@pytest.mark.parametrize("scoring", ["roc_auc", score_auc])
+@pytest.mark.parametrize("scoring", ["neg_brier_score", score_brier])
 def test_scorers_receive_leave_one_out_predictions(scoring):
     X, y = create_data()
     search = create_search(alphas=[3], scoring=scoring).fit(X, np.array(["a", "b"])[y])
-    expected = roc_auc_score(y, predict_exact_loo(X, y, 1.0, alpha=3)[:, 1])
-    assert search.scores_.item() == pytest.approx(expected, abs=2e-3)
+    expected = -brier_score_loss(y, predict_exact_loo(X, y, 1.0, alpha=3)[:, 1])
+    assert search.scores_.item() == pytest.approx(expected, abs=2e-4)
 
 
 def test_class_weights_and_routed_weights_equal_sample_weights():

@@ -28,7 +28,7 @@ from skl_torch_logreg import (
     summarize,
 )
 from skl_torch_logreg import TorchLogisticClassifier as Classifier
-from skl_torch_logreg.problem import dispatch, stacks, torch_executor
+from skl_torch_logreg.problem import stacks, torch_executor
 
 LASSO_PARAMS = {"l1_ratio": 1, "C": 0.3}
 CASES = {
@@ -91,8 +91,8 @@ def test_each_problem_has_its_own_rows_and_classes(case, get_results):
     fit_intercept=[True, False],
     dtype=[np.float64, np.float32],
 )
+@pytest.mark.usefixtures("torch_batch")
 def test_problem_axis_of_the_torch_solver(case, fit_intercept, dtype, monkeypatch, get_results):
-    monkeypatch.setattr(dispatch, "select_executor", lambda *args: dispatch.Executor.TORCH_BATCH)
     monkeypatch.setattr(torch_executor, "_get_chunk_size", lambda *args: 3)
     monkeypatch.setattr(stacks, "MAX_SCRATCH_ENTRIES", 4000)
     shape, params = CASES.get(case, CASES["many classes"])

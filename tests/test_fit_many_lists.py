@@ -17,7 +17,7 @@ from test_fit_many import CASES, assert_gap_certified, make_bootstrap_weights
 from skl_torch_logreg import TorchLogisticClassifier as Classifier
 from skl_torch_logreg import TorchLogisticClassifierCV, TorchOrdinalClassifier, fit_many
 from skl_torch_logreg.estimators import many
-from skl_torch_logreg.problem import dispatch, warm_path
+from skl_torch_logreg.problem import dispatch, solve
 
 ALPHAS = [1.0, 10.0, 0.3, 3.0]  # deliberately unsorted
 
@@ -53,19 +53,20 @@ def fit_paths(X, targets, **params):
 
 @pytest.mark.parametrize("case", ["small", "many classes", "wide", "lasso", "sparse"])
 def test_targets_and_alphas_on_one_matrix_are_one_batch_of_paths(case, spy):
-    calls, (shape, params) = spy(many, "solve_batch"), CASES[case]
+    calls, (shape, params) = spy(many, "solve"), CASES[case]
     X, y = simulate(**shape)
     targets = [y, y[::-1], np.roll(y, 1)]
     models = fit_paths(X, targets, l1_ratio=params.get("l1_ratio", 0))
-    ((batch, result),) = calls
-    assert batch.is_shared and result.gaps.shape == (3, 4) and np.isfinite(result.gaps).all()
+    ((problems, solutions),) = calls
+    assert problems.is_shared and solutions.batch.gaps.shape == (3, 4)
+    assert not solutions.torch_results
     assert_path_certified(models, X, targets)
 
 
 @pytest.mark.parametrize("dtype", [np.float64, np.float32])
 @pytest.mark.parametrize("fit_intercept", [True, False])
-def test_paths_on_the_problem_axis(fit_intercept, dtype, monkeypatch, get_results):
-    monkeypatch.setattr(dispatch, "select_executor", lambda *args: dispatch.Executor.TORCH_BATCH)
+@pytest.mark.usefixtures("torch_batch")
+def test_paths_on_the_problem_axis(fit_intercept, dtype, get_results):
     X, y = simulate(300, 40)
     X, targets = X.astype(dtype) + 2, [y, y[::-1], np.roll(y, 1)]
     models = fit_paths(X, targets, fit_intercept=fit_intercept)
@@ -74,8 +75,8 @@ def test_paths_on_the_problem_axis(fit_intercept, dtype, monkeypatch, get_result
 
 
 @pytest.mark.parametrize("class_weight", [None, "balanced"])
-def test_starts_on_the_principal_axes_are_near_the_optimum(class_weight, monkeypatch, spy):
-    monkeypatch.setattr(dispatch, "select_executor", lambda *args: dispatch.Executor.TORCH_BATCH)
+@pytest.mark.usefixtures("torch_batch")
+def test_starts_on_the_principal_axes_are_near_the_optimum(class_weight, spy):
     calls = spy(dispatch, "compute_path_starts")
     X, y = simulate(300, 40, decay=0.5)
     X, targets = X + 5, [y, y[::-1], (X[:, 0] > np.quantile(X[:, 0], 0.97)).astype(int)]
@@ -88,8 +89,8 @@ def test_starts_on_the_principal_axes_are_near_the_optimum(class_weight, monkeyp
 
 
 @pytest.mark.parametrize("scale", [1e-25, 1e4, 1e25])
-def test_starts_on_the_principal_axes_tolerate_extreme_columns(scale, monkeypatch):
-    monkeypatch.setattr(dispatch, "select_executor", lambda *args: dispatch.Executor.TORCH_BATCH)
+@pytest.mark.usefixtures("torch_batch")
+def test_starts_on_the_principal_axes_tolerate_extreme_columns(scale):
     X, y = simulate(200, 10)
     X[:, 0], X[:, 1], targets = X[:, 0] * scale, 3.0, [y, y[::-1]]
     for model, (target, alpha) in zip(fit_paths(X, targets), product(targets, ALPHAS), strict=True):
@@ -97,7 +98,7 @@ def test_starts_on_the_principal_axes_tolerate_extreme_columns(scale, monkeypatc
 
 
 def test_torch_solver_prepares_each_path_once_and_warm_starts_it(torch_solver, spy):
-    preparations, trainers = spy(warm_path, "TrainingSet"), spy(warm_path, "ExactTrainer")
+    preparations, trainers = spy(solve, "TrainingSet"), spy(solve, "ExactTrainer")
     X, y = simulate(400, 30, 5)
     models = fit_paths(X, [y, y[::-1]])
     assert (len(preparations), len(trainers)) == (2, 8)
@@ -153,11 +154,11 @@ def test_matrices_may_differ_in_shape_and_type():
 
 
 def test_matrices_of_one_shape_are_batched_along_their_paths(spy):
-    calls = spy(many, "solve_batch")
+    calls = spy(many, "solve")
     matrices, y = [simulate(80, 4, seed=seed)[0] for seed in range(3)], simulate(80, 4)[1]
     problems = list(product(ALPHAS, matrices))
     models = fit_many([Classifier(C=C) for C, _ in problems], [X for _, X in problems], y)
-    assert [result.gaps.shape for _, result in calls] == [(3, 4)]
+    assert [solutions.batch.gaps.shape for _, solutions in calls] == [(3, 4)]
     for model, (C, X) in zip(models, problems, strict=True):
         assert_matches_fit(model, Classifier(C=C), X, y)
 

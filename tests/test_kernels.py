@@ -1,9 +1,6 @@
-"""The compiled kernels: each inner solver, the handover to the torch solver, and the cache."""
+"""The compiled kernels: each inner solver, and the handover to the torch solver."""
 
 import math
-import os
-import subprocess
-import sys
 
 import numpy as np
 import pytest
@@ -16,7 +13,8 @@ from sklearn.exceptions import ConvergenceWarning
 
 from skl_torch_logreg import SeparationWarning
 from skl_torch_logreg import TorchLogisticClassifier as Classifier
-from skl_torch_logreg.kernels import cache, compilation, scalar_math
+from skl_torch_logreg.kernels import compilation, scalar_math
+from skl_torch_logreg.kernels.bundles import Kernel
 from skl_torch_logreg.objective.result import Method, Status
 
 LASSO = {"l1_ratio": 1, "alpha": 2}
@@ -67,10 +65,11 @@ def test_lasso_zeros_are_exact_if_the_first_column_has_no_penalty():
 
 
 def test_scalar_functions_match_libm():
-    @compilation.kernel
-    def evaluate(x):
+    def compute_functions(x):
         return scalar_math.exp(-x), scalar_math.log1p(x), scalar_math.softplus(-x)
 
+    evaluate = Kernel(compute_functions, ("f8,",))
+    compilation.compile_kernels([evaluate], ())
     for x in np.geomspace(1e-20, 300, 2000):
         expected = math.exp(-x), math.log1p(x), math.log1p(math.exp(-x))
         assert_allclose(evaluate(x), expected, rtol=1e-15 * max(x, 1))
@@ -112,42 +111,3 @@ def test_max_iter_truncates_the_same_iterations(get_results):
     assert truncated.history_[:, "train_loss"] == expected.history_[:1, "train_loss"]
     assert_array_equal(Classifier(max_iter=29).fit(X, y).coef_, expected.coef_)
     assert {result.methods[0].executor for result in get_results()} == {"kernel"}
-
-
-def add_one(value):
-    return value + 1
-
-
-@pytest.mark.parametrize("fault", ["empty index", "truncated data", "unwritable"])
-def test_damaged_cache_causes_a_compilation(fault, tmp_path, monkeypatch):
-    directory = tmp_path / "cache"
-    monkeypatch.setattr(compilation, "get_cache_directory", lambda: directory)
-    if fault == "unwritable":
-        directory.touch()
-    else:
-        compilation.kernel(add_one)(1)
-        (path,) = directory.glob("*.nbi" if fault == "empty index" else "*.nbc")
-        path.write_bytes(path.read_bytes()[: 0 if fault == "empty index" else 50])
-    assert compilation.kernel(add_one)(1) == 2
-
-
-def test_cache_is_keyed_on_every_kernel_source(tmp_path, monkeypatch):
-    for name in ("kernels/callee", "objective/formulas", "objective/result", "objective/tuning"):
-        (tmp_path / name).parent.mkdir(exist_ok=True)
-        (tmp_path / f"{name}.py").touch()
-    monkeypatch.setattr(cache, "__file__", tmp_path / "kernels/cache.py")
-    directories = {cache.get_cache_directory.__wrapped__()}
-    for name in ("kernels/callee.py", "objective/formulas.py"):
-        (tmp_path / name).write_text("edited")
-        directories.add(cache.get_cache_directory.__wrapped__())
-    assert len(directories) == 3
-
-
-def test_first_small_fit_with_an_empty_cache_imports_nothing_heavy(tmp_path):
-    code = (
-        "import sys, skl_torch_logreg as s;"
-        "s.LogisticRegression().fit([[0], [1], [2]], [0, 1, 0]).predict([[1]]);"
-        "print([m for m in ('numba', 'torch._dynamo', 'dask', 'matplotlib') if m in sys.modules])"
-    )
-    environment = os.environ | {"NUMBA_CACHE_DIR": str(tmp_path)}
-    assert subprocess.check_output([sys.executable, "-c", code], env=environment).strip() == b"[]"

@@ -94,13 +94,13 @@ def test_matches_sklearn_on_sparse_input():
 
 @pytest.mark.parametrize(("max_entries", "expected_counts"), [(2**22, [12]), (4000, [8, 4])])
 def test_solves_labels_in_bounded_batches(monkeypatch, max_entries, expected_counts):
-    (X, Y), problem_counts, solve_batch = make_problem(), [], path.solve_batch
+    (X, Y), problem_counts, solve = make_problem(), [], path.solve
 
     def record_batch(batch, *arguments):
         problem_counts.append(batch.count)
-        return solve_batch(batch, *arguments)
+        return solve(batch, *arguments)
 
-    monkeypatch.setattr(path, "solve_batch", record_batch)
+    monkeypatch.setattr(path, "solve", record_batch)
     monkeypatch.setattr(label_search, "MAX_CHUNK_ENTRIES", max_entries)
     search = make_search(alphas="auto", l1_ratios=[1]).fit(X, Y)
     assert problem_counts == expected_counts

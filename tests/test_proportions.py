@@ -143,7 +143,8 @@ def test_cross_validation_equals_that_of_the_expanded_rows(n_classes, scoring):
     X, counts, y, trials = make_grouped_problem(n_classes)
     params, expanded_data = {"Cs": [0.01, 1], "scoring": scoring}, expand_counts(X, counts)
     search = TorchLogisticClassifierCV(**params, cv=4, target_type="proportions").fit(X, y, trials)
-    expected = TorchLogisticClassifierCV(**params, cv=KFold(4)).fit(*expanded_data)
+    expected = TorchLogisticClassifierCV(**params, cv=KFold(4), weight_type="sampling")
+    expected.fit(*expanded_data)
     assert_allclose(search.scores_, expected.scores_, atol=1e-6)
     assert search.score(X, y, trials) == pytest.approx(expected.score(*expanded_data))
 

@@ -10,7 +10,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from copy import deepcopy
-from dataclasses import replace
+from functools import partial
 from numbers import Integral, Real
 from typing import Any, ClassVar, Self
 
@@ -24,18 +24,19 @@ from sklearn.utils.validation import check_is_fitted
 from skorch.history import History
 from torch import Tensor
 
-from ..lazy_imports import TorchDevice, to_host
+from ..lazy_imports import TorchDevice
+from ..nn.history import create_records
 from ..nn.modules import LogisticModule
 from ..nn.net import LogisticNet
 from ..nn.training import Reporter, Training
 from ..objective.result import SolverResult
-from ..operators.row_shards import RowShards
-from ..operators.tensors import MAX_COPIED_ENTRIES, MAX_SCRATCH_ENTRIES, as_tensor
-from ..problem.batch import ProblemBatch
-from ..problem.dataset import Dataset, LocalDataset
-from ..problem.devices import CPU, resolve_device
-from ..problem.dispatch import solve_batch
+from ..operators.tensors import as_tensor
+from ..problem.dataset import Dataset
+from ..problem.devices import resolve_device
 from ..problem.fallback import is_gpu_error, run_with_cpu_fallback
+from ..problem.problem_set import ProblemSet
+from ..problem.solve import solve
+from ..problem.solve_options import SolveOptions
 from ..problem.spec import ModelSpecification
 from ..problem.trainer import ExactTrainer
 from ..problem.training_set import Model
@@ -151,24 +152,24 @@ class LogisticEstimator(PredictionMixin, SklearnHooks, ClassifierMixin, BaseEsti
         )
 
     @contextmanager
-    def _create_reporters(self, X: Any, y: Any, metadata: Any) -> Iterator[list[Reporter]]:
+    def _create_reporters(self, callback_arguments: Any) -> Iterator[list[Reporter]]:
         with ExitStack() as stack:
             reporters: list[Reporter] = []
-            if self.verbose:
+            if self.verbose and callback_arguments is not None:
                 reporters.append(bar := ProgressBar(self.max_iter))
                 stack.callback(bar.close)
-            if not self._has_sklearn_callbacks():
+            if callback_arguments is None or not self._has_sklearn_callbacks():
                 yield reporters
                 return
-            callback_reporter = self._create_callback_reporter(X, y, metadata)
+            callback_reporter = self._create_callback_reporter(*callback_arguments)
             yield [*reporters, callback_reporter]
             callback_reporter.close()
 
     def _set_attributes_from_training(
         self, training: Training, net: LogisticNet | None = None
-    ) -> None:
-        """Set the fitted attributes, and warn if an exact fit has not converged."""
-        trainer, history = training.trainer, training.history
+    ) -> Any:
+        """Set the fitted attributes. An exact fit returns its result, and warns if it failed."""
+        trainer, history, result = training.trainer, training.history, None
         model = trainer.get_model() if net is None else net.module_.get_parameters()
         if isinstance(trainer, ExactTrainer):
             result = trainer.finish(model if net or not trainer.solver.values else None)
@@ -182,6 +183,7 @@ class LogisticEstimator(PredictionMixin, SklearnHooks, ClassifierMixin, BaseEsti
         self.n_iter_ = np.array([training.record["epoch"] if history else 0], dtype=np.int32)
         if net is not None:
             self._mirror = Mirror(net.module_, net)
+        return result
 
     def _set_attributes_from_result(self, result: SolverResult, row_count: int) -> None:
         _LOGGER.debug("%s", result)
@@ -192,30 +194,66 @@ class LogisticEstimator(PredictionMixin, SklearnHooks, ClassifierMixin, BaseEsti
             n_iter_=np.array([result.iteration_count], np.int32),
         )
 
-    def _solve_in_batch(
+    def _fit_exactly(
         self,
-        dataset: LocalDataset,
+        dataset: Dataset,
         spec: ModelSpecification,
         device: torch.device,
         start: Model | None,
-        max_iter: int,
-    ) -> SolverResult | None:
-        """Solve as a batch of one problem. None if the torch solver would be faster."""
-        if spec.requires_single_fit:
-            return None
-        if isinstance(dataset.X, RowShards):  # the kernels work on a contiguous copy of any X
-            max_entry_count = MAX_SCRATCH_ENTRIES if spec.is_ridge else MAX_COPIED_ENTRIES
-            if device != CPU or dataset.X.numel() > max_entry_count:
-                return None
-            dataset = replace(dataset, X=dataset.X.to(CPU))
-        batch = ProblemBatch.from_rows(dataset, spec.class_weight)
-        starts = None
-        if start is not None:
-            arrays = [to_host(tensor) for tensor in start[: 1 + spec.fit_intercept]]
-            starts = np.column_stack(arrays)[None, None]
-        batch_result = solve_batch(batch, spec, np.array([spec.alpha]), device, max_iter, starts)
-        dtype = np.float32 if dataset.is_float32 else np.float64
-        return None if batch_result is None else batch_result.get_result(0, dataset.shape[1], dtype)
+        callback_arguments: Any,
+    ) -> None:
+        """`callback_arguments` is (X, y, routed metadata), or None to report no progress."""
+        has_callbacks = callback_arguments is not None and self._has_sklearn_callbacks()
+
+        def train(trainer: ExactTrainer) -> Any:
+            trainer.solver.allows_continuation = not has_callbacks  # for early stopping
+            history = History(create_records(trainer.get_losses(), dataset.shape[0]))
+            epoch_count, decide = self.max_iter - len(history), self._compute_decision_function
+            with self._create_reporters(callback_arguments) as reporters:
+                training = Training(trainer, epoch_count, decide, reporters, None, history)
+                training.run()
+                return self._set_attributes_from_training(training)
+
+        problems = ProblemSet.from_dataset(dataset, spec)
+        solve_problem = partial(solve, problems, spec, np.array([spec.alpha]), starts=start)
+        options = SolveOptions(device, self.max_iter, train=train, needs_iterates=has_callbacks)
+        with self._explain_numeric_errors(dataset):
+            solutions = solve_problem(options)
+        result = solutions.get_result(0, 0)
+        if not solutions.is_certified_in_batch(0, 0):  # `train` has set the other attributes
+            self._set_coefficients(result.coef, result.intercept, result.gap)
+            return
+        self._set_attributes_from_result(result, dataset.shape[0])
+        if has_callbacks:
+            self._replay_iterations(
+                lambda max_iter: solve_problem(SolveOptions(device, max_iter)).get_result(0, 0),
+                self._create_callback_reporter(*callback_arguments),
+                dataset.shape[0],
+            )
+        if self.verbose and callback_arguments is not None:
+            ProgressBar(self.max_iter).replay(self.history_)
+
+    def _replay_iterations(
+        self,
+        refit: Callable[[int], SolverResult],
+        reporter: SklearnCallbackReporter,
+        row_count: int,
+    ) -> None:
+        """Kernels cannot run callbacks, so each iterate is recomputed by a truncated fit."""
+
+        def get_model(iteration_count: int) -> ModelArrays:
+            if iteration_count == 0:
+                coef, intercept = self._get_dense_parameters()
+                return np.zeros_like(coef), np.zeros_like(intercept)
+            result = refit(iteration_count)
+            return result.coef, result.intercept
+
+        for iteration in range(1, self.n_iter_[0] + 1):
+            reporter.begin_iteration(partial(get_model, iteration - 1))
+            if reporter.end_iteration(partial(get_model, iteration)):
+                self._set_attributes_from_result(refit(iteration), row_count)
+                break
+        reporter.close()
 
     # The module and the net
 

@@ -5,7 +5,6 @@ from ..lazy_imports import LAZY_MODULES
 __lazy_modules__ = LAZY_MODULES
 
 import inspect
-from collections.abc import Callable
 from dataclasses import replace
 from numbers import Integral
 from typing import Any, ClassVar, Self
@@ -19,21 +18,20 @@ from sklearn.model_selection import check_cv
 from sklearn.utils.metadata_routing import MetadataRouter, MethodMapping
 
 from ..lazy_imports import to_host
-from ..nn.training import Reporter, Training
 from ..objective.links import MultilabelLink
-from ..objective.result import Status
 from ..operators.placement import compress_to_csr, move_if_memory_allows
 from ..problem.dataset import Dataset, LocalDataset, require_local
-from ..problem.devices import CPU
+from ..problem.devices import CPU, isolate_torch_modes
 from ..problem.fallback import record_gpu_use
 from ..problem.features import require_in_process, to_solver_matrix
 from ..problem.grids import compute_automatic_alphas
 from ..problem.path import Grid
 from ..problem.shard_lists import join_row_values
+from ..problem.solve_options import SolveOptions
 from ..problem.spec import ModelSpecification, is_unset
 from ..problem.targets import compute_class_weights
 from ..problem.trainer import ExactTrainer
-from ..problem.training_set import Model, TrainingSet
+from ..problem.training_set import TrainingSet
 from ..sklearn_private import Interval, StrOptions, fit_context
 from .base import EXACT_SOLVERS, LogisticEstimator
 from .coefficients import LogisticCoefficients
@@ -248,52 +246,50 @@ class TorchLogisticClassifierCV(LogisticCoefficients):
     ) -> None:
         """`callback_arguments` is (X, y, routed metadata), for scikit-learn's callbacks."""
         device = self._select_device(validator.dataset, is_ridge=not l1_ratios.any())
-        with self._explain_numeric_errors(validator.dataset, device):
-            validator = replace(validator, dataset=self._prepare_dataset(validator.dataset, device))
+        dataset = validator.dataset
+        with self._explain_numeric_errors(dataset), isolate_torch_modes(device, dataset):
+            validator = replace(validator, dataset=self._prepare_dataset(dataset, device))
             self._validate_finite(validator.dataset.X)  # a row may be in no training set
-            training_set = TrainingSet(validator.dataset, spec, device)
-            grid = self._create_grid(spec, l1_ratios, lambda: training_set)
-            search_result = validator.search(grid, device, self.refit, self.n_jobs, self.verbose)
-            with self._create_reporters(*callback_arguments) as reporters:
-                self._finalize_search(
-                    search_result, validator.dataset, device, lambda: training_set, reporters
-                )
+            grid = self._create_grid(validator.dataset, spec, l1_ratios, device)
+            options = SolveOptions(device, self.max_iter, self.n_jobs)
+            search_result = validator.search(grid, options, self.refit, self.verbose)
+            self._fit_selected_model(search_result, validator.dataset, device, callback_arguments)
 
     def _create_grid(
         self,
+        dataset: LocalDataset,
         spec: ModelSpecification,
         l1_ratios: NDArray[Any],
-        get_training_set: Callable[[], TrainingSet],
+        device: torch.device,
     ) -> Grid:
         if grids := resolve_grid(self.alphas, self.Cs):
-            return Grid(spec, l1_ratios, grids[0], self.max_iter)
-        alphas, min_alpha = compute_automatic_alphas(get_training_set(), l1_ratios, self.max_iter)
-        return Grid(spec, l1_ratios, alphas, self.max_iter, min_alpha)
+            return Grid(spec, l1_ratios, grids[0])
+        training_set = TrainingSet(dataset, spec, device)
+        return Grid(
+            spec, l1_ratios, *compute_automatic_alphas(training_set, l1_ratios, self.max_iter)
+        )
 
-    def _finalize_search(
+    def _fit_selected_model(
         self,
         search_result: SearchResult,
         dataset: LocalDataset,
         device: torch.device,
-        get_training_set: Callable[[], TrainingSet],
-        reporters: list[Reporter],
+        callback_arguments: Any,
     ) -> None:
         """A refit starts at the optimum, and runs one iteration for its history and gap."""
-        for failure in filter(None, search_result.paths.convergence_failures):
+        for failure in search_result.paths.convergence_failures:
             warn_unless_converged(failure, self._get_columns(), self.max_iter)
-        alphas = search_result.grid.alphas
+        alphas, model = search_result.grid.alphas, search_result.model
         self.alphas_, self.Cs_ = resolve_grid(self.alphas, self.Cs) or (alphas, 1 / alphas)
         self._set_selected_penalty(search_result.alpha_indices)
-        model, batch_result = search_result.model, None
         l1_ratio = search_result.l1_ratio if self.alpha_ else 0.0
-        if self.refit and not reporters:
-            spec = replace(search_result.grid.spec, alpha=self.alpha_, l1_ratio=l1_ratio)
-            batch_result = self._solve_in_batch(dataset, spec, device, model, self.max_iter)
-        if batch_result is not None and batch_result.status is Status.CONVERGED:
-            self._set_attributes_from_result(batch_result, dataset.shape[0])
+        spec = replace(search_result.grid.spec, alpha=self.alpha_, l1_ratio=l1_ratio)
+        if self.refit:
+            self._fit_exactly(dataset, spec, device, model, callback_arguments)
         else:
-            training_set = get_training_set().with_penalty(self.alpha_, l1_ratio)
-            self._finalize_with_torch(ExactTrainer(training_set, model), model, reporters)
+            with self._create_reporters(callback_arguments):
+                trainer = ExactTrainer(TrainingSet(dataset, spec, device), model)
+                self._set_attributes_from_result(trainer.finish(model), 0)
         self._set_search_attributes(search_result)
 
     def _set_selected_penalty(self, indices: NDArray[Any]) -> None:
@@ -305,15 +301,6 @@ class TorchLogisticClassifierCV(LogisticCoefficients):
         else:
             self.C_ = float(self.Cs_[indices].mean())
             self.alpha_ = 1 / self.C_
-
-    def _finalize_with_torch(
-        self, trainer: ExactTrainer, model: Model, reporters: list[Reporter]
-    ) -> None:
-        if not self.refit:
-            return self._set_attributes_from_result(trainer.finish(model), 0)
-        training = Training(trainer, self.max_iter, self._compute_decision_function, reporters)
-        training.run()
-        return self._set_attributes_from_training(training)
 
     def score(self, X: Any, y: Any, sample_weight: Any = None, **params: Any) -> float:
         """The score that `scoring` names, or for multilabel targets its mean over the labels."""

@@ -5,12 +5,11 @@ from ..lazy_imports import LAZY_MODULES
 __lazy_modules__ = LAZY_MODULES
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any, ClassVar, cast
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 from scipy.sparse import csr_array
 from sklearn.utils.validation import validate_data
@@ -20,7 +19,6 @@ from ..objective.errors import OutlierError, OutOfRangeError
 from ..operators.row_shards import RowShards
 from ..problem.columns import Columns, get_formula_column_names
 from ..problem.dataset import Dataset, LocalDataset
-from ..problem.devices import isolate_torch_modes
 from ..problem.feature_groups import read_feature_groups, validate_group_options, validate_terms
 from ..problem.features import (
     compute_column_magnitudes,
@@ -174,13 +172,16 @@ class InputMixin(ABC):
         validate_group_options(spec, columns, self._is_multinomial())
         return spec
 
-    @contextmanager
-    def _explain_numeric_errors(self, dataset: Dataset, device: torch.device) -> Iterator[None]:
-        """Convert the solvers' range and outlier errors to errors that name the column of X."""
-        try:
-            with isolate_torch_modes(device, dataset):
-                yield
-        except OutOfRangeError:
-            self._get_columns().raise_range_error(dataset.compute_column_magnitudes())
-        except OutlierError:
-            raise_outlier_error(dataset.X, dataset.compute_column_magnitudes(), self._get_columns())
+    def _explain_numeric_errors(self, dataset: Dataset) -> AbstractContextManager[None]:
+        return explain_numeric_errors(dataset, self._get_columns)
+
+
+@contextmanager
+def explain_numeric_errors(dataset: Dataset, get_columns: Callable[[], Columns]) -> Iterator[None]:
+    """Convert the solvers' range and outlier errors to errors that name the column of X."""
+    try:
+        yield
+    except OutOfRangeError:
+        get_columns().raise_range_error(dataset.compute_column_magnitudes())
+    except OutlierError:
+        raise_outlier_error(dataset.X, dataset.compute_column_magnitudes(), get_columns())

@@ -14,17 +14,18 @@ from sklearn.utils.validation import check_is_fitted
 from ..operators.placement import Matrix
 from ..operators.tensors import split_range
 from ..problem.dataset import LocalDataset
+from ..problem.devices import isolate_torch_modes
 from ..problem.features import require_in_process, to_solver_matrix
 from ..problem.grids import get_grid_size
-from ..problem.path import Grid, Paths, solve_paths_in_batches
-from ..problem.training_set import TrainingSet
+from ..problem.path import Grid, Paths, solve_paths
+from ..problem.solve_options import SolveOptions
 from .convergence import collect_warnings, emit_warning, format_list
 from .fold_scores import score_models
 from .folds import Fold
 from .mirror import get_losses
 from .one_vs_rest import BinaryLabels, create_constant_models, sum_histories
 from .reporters import track_progress
-from .search import CrossValidator, require_path_memory, score_completed_paths
+from .search import CrossValidator, require_path_memory, score_label_paths
 from .search_parameters import resolve_grid
 
 MAX_CHUNK_ENTRIES = 2**22  # in the weights and the paths of the labels that are solved together
@@ -45,17 +46,10 @@ class _BinarySearch:
     validator: CrossValidator
     grid: Grid
 
-    def finish(self, paths: Paths, scores: NDArray[Any] | None, device: torch.device) -> None:
-        """Fit and score what the shared batch has not, then fit the selected model."""
-        estimator, dataset = self.estimator, self.validator.dataset
-        if scores is None:
-            scores = self.validator.complete_and_score(paths, self.grid, device, estimator.n_jobs)
-        search_result = self.validator.select(
-            self.grid, paths, scores, device, estimator.refit, estimator.n_jobs
-        )
-        estimator._finalize_search(
-            search_result, dataset, device, lambda: TrainingSet(dataset, self.grid.spec, device), []
-        )
+    def fit_selected_model(self, paths: Paths, scores: NDArray[Any], options: SolveOptions) -> None:
+        estimator, validator = self.estimator, self.validator
+        search_result = validator.select(self.grid, paths, scores, options, estimator.refit)
+        estimator._fit_selected_model(search_result, validator.dataset, options.device, None)
 
 
 @dataclass
@@ -71,7 +65,7 @@ class LabelSearch:
         estimator, callback_reporter = self.estimator, None
         dataset = _create_dataset(X, self.labels, 0)
         device = estimator._select_device(dataset, is_ridge=not self.l1_ratios.any())
-        with estimator._explain_numeric_errors(dataset, device):
+        with estimator._explain_numeric_errors(dataset), isolate_torch_modes(device, dataset):
             X = estimator._prepare_dataset(dataset, device).X
             estimator._validate_finite(X)
             estimator.classes_ = self.labels.classes
@@ -90,12 +84,13 @@ class LabelSearch:
         attributes = self._create_constant_attributes(coef, intercept, alphas, Cs)
         path_entries = len(alphas) * len(self.l1_ratios) * X.shape[1]
         chunk_size = MAX_CHUNK_ENTRIES // ((len(self.folds) + 1) * (X.shape[0] + path_entries))
+        options = SolveOptions(device, estimator.max_iter, estimator.n_jobs)
         gaps, losses, solver, warned_labels = [0.0], [], estimator.solver, defaultdict(list)
         with track_progress(len(indices), estimator.verbose) as update_progress:
             for part in split_range(len(indices), chunk_size) if len(indices) else ():
-                for label, search, paths, scores in self._solve_chunk(X, indices[part], device):
+                for label, search, paths, scores in self._solve_chunk(X, indices[part], options):
                     with collect_warnings() as collected:
-                        search.finish(paths, scores, device)
+                        search.fit_selected_model(paths, scores, options)
                     for warning in collected:
                         warned_labels[warning].append(str(label))
                     model = search.estimator
@@ -115,21 +110,17 @@ class LabelSearch:
         )
 
     def _solve_chunk(
-        self, X: Matrix, indices: NDArray[Any], device: torch.device
-    ) -> Iterator[tuple[int, _BinarySearch, Paths, NDArray[Any] | None]]:
-        """Yield each label with its search, its certified fits, and its scores if it has them."""
+        self, X: Matrix, indices: NDArray[Any], options: SolveOptions
+    ) -> Iterator[tuple[int, _BinarySearch, Paths, NDArray[Any]]]:
+        """Each label with its search, its paths and its scores."""
         priors = self.estimator._create_base_spec().prior_coef
-        searches = [self._create_search(X, label, priors, device) for label in indices]
+        searches = [self._create_search(X, label, priors, options.device) for label in indices]
         validators = [search.validator for search in searches]
-        all_paths = solve_paths_in_batches(
-            [validator.dataset for validator in validators],
-            [search.grid for search in searches],
-            validators[0].get_row_sets(),
-            device,
-        )
-        scores = score_completed_paths(validators, all_paths)
-        for index, label in enumerate(indices.tolist()):
-            yield label, searches[index], all_paths[index], scores.get(index)
+        datasets = [validator.dataset for validator in validators]
+        grids = [search.grid for search in searches]
+        all_paths = solve_paths(datasets, grids, validators[0].get_row_sets(), options)
+        scores = score_label_paths(validators, all_paths, options.thread_count)
+        return zip(indices.tolist(), searches, all_paths, scores, strict=True)
 
     def _create_search(
         self, X: Matrix, label: int, priors: NDArray[Any] | None, device: torch.device
@@ -145,9 +136,7 @@ class LabelSearch:
         scoring, score_params = estimator._get_scoring(), routed_params["scorer"]["score"]
         validator = CrossValidator(dataset, class_weights, self.folds, scoring, score_params)
         validator.validate_test_weights()
-        grid = estimator._create_grid(
-            spec, self.l1_ratios, lambda: TrainingSet(dataset, spec, device)
-        )
+        grid = estimator._create_grid(dataset, spec, self.l1_ratios, device)
         return _BinarySearch(estimator, validator, grid)
 
     def _create_constant_attributes(

@@ -2,7 +2,6 @@
 
 import math
 import warnings
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -13,7 +12,9 @@ from torch import Tensor
 
 from ..problem.devices import CPU
 from ..problem.leave_one_out import LeaveOneOut, estimate_leave_one_out, refit_unreliable_rows
-from ..problem.path import Grid, Paths, complete_path, solve_paths_in_batches, split_model
+from ..problem.path import Grid, Paths, solve_paths
+from ..problem.solve_options import SolveOptions
+from ..problem.starts import split_model
 from ..problem.training_set import TrainingSet
 from .fold_scores import score_models
 from .reporters import track_progress
@@ -32,18 +33,16 @@ class LeaveOneOutValidator(CrossValidator):
     deleted_fractions: NDArray[Any] | None = None  # of each row's weight; None is all of it
 
     def _score_grid(
-        self, grid: Grid, device: torch.device, n_jobs: int | None, verbose: int = 0
+        self, grid: Grid, options: SolveOptions, verbose: int = 0
     ) -> tuple[Paths, NDArray[Any]]:
         self._reject_ranking_score()
         fit_count = grid.alphas.size * grid.l1_ratios.size
         require_path_memory(2 * fit_count, len(self.dataset.classes), self.dataset.shape[1])
         with track_progress(2 * fit_count, verbose) as update_progress:
-            (paths,) = solve_paths_in_batches([self.dataset], [grid], self.get_row_sets(), device)
-            update_progress(int(paths.is_done.sum()))
-            if not paths.is_done.all():
-                complete_path(paths, 0, self.dataset, grid, device, update_progress)
-            scores = self._score_path(paths, grid, update_progress)
-        for name in ("models", "n_iter", "gaps", "is_done", "has_all_classes"):
+            options = replace(options, on_progress=update_progress)
+            (paths,) = solve_paths([self.dataset], [grid], self.get_row_sets(), options)
+            scores = self._score_path(paths, grid, options)
+        for name in ("models", "n_iter", "gaps", "has_all_classes"):
             setattr(paths, name, getattr(paths, name).repeat(2, 0))
         return paths, scores[None]
 
@@ -65,7 +64,7 @@ class LeaveOneOutValidator(CrossValidator):
                 "or a mean over the rows, such as 'neg_log_loss' or 'neg_brier_score'."
             )
 
-    def _score_path(self, paths: Paths, grid: Grid, on_score: Callable[..., Any]) -> NDArray[Any]:
+    def _score_path(self, paths: Paths, grid: Grid, options: SolveOptions) -> NDArray[Any]:
         """Score each point by one step. Then refit rows near the best, until it is stable."""
         training_set, models = TrainingSet(self.dataset, grid.spec, CPU), paths.models[0]
         logit_count = self.dataset.shape[0] * models.shape[2]
@@ -93,13 +92,12 @@ class LeaveOneOutValidator(CrossValidator):
                     estimates[alpha_index] = estimate
                 else:
                     refined_indices.add(alpha_index)
-                on_score()
+                options.on_progress(1)
             while indices := _find_indices_near_best(grid.alphas, ratio_scores) - refined_indices:
                 for alpha_index in indices:
                     index, estimate = (ratio_index, alpha_index), estimates.pop(alpha_index)
-                    problem, model = create_problem(index), split_model(models[index])
                     with torch.inference_mode():
-                        refit_unreliable_rows(estimate, problem, model, grid.max_iter)
+                        refit_unreliable_rows(estimate, create_problem(index), options.max_iter)
                     ratio_scores[alpha_index] = self._score_logits(estimate.logits)
                 refined_indices |= indices
         return scores

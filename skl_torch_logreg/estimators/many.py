@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -13,19 +13,20 @@ from numpy.typing import NDArray
 from sklearn.base import clone
 from sklearn.exceptions import FitFailedWarning
 
-from ..objective.result import SolverResult, Status
-from ..problem.batch import BatchResult, ProblemBatch
+from ..objective.result import Status
 from ..problem.devices import CPU, resolve_device
-from ..problem.dispatch import solve_batch
+from ..problem.dispatch import prefers_kernel
 from ..problem.fallback import DeviceError, is_auto, run_with_cpu_fallback
 from ..problem.features import require_in_process, warn_if_requires_grad
 from ..problem.memory import require_memory
 from ..problem.problem_lists import ProblemList, is_nested_list
+from ..problem.problem_set import ProblemSet
+from ..problem.solve import solve
+from ..problem.solve_options import SolveOptions
 from ..problem.spec import ModelSpecification
 from ..problem.stacks import Stack, read_batches
-from ..problem.warm_path import solve_warm_path
 from .base import LogisticEstimator
-from .convergence import collect_warnings, emit_warning, format_list
+from .convergence import collect_warnings, emit_warning, format_list, warn_unless_converged
 from .reporters import track_progress
 from .templates import copy_prototype, create_template, read_estimators
 
@@ -102,7 +103,7 @@ def _create_fitter(estimator: Any, X: Any, y: Any, sample_weight: Any) -> "_Grou
 
 
 class _GroupFitter:
-    """Tries the batch solver, then a path on the torch solver, and then each problem's `fit`."""
+    """Solves each group together. A problem that is invalid or unsupported gets its own `fit`."""
 
     def __init__(
         self, groups: list[_Group], problem_kind: str, format_index: Callable[[int], str]
@@ -113,6 +114,7 @@ class _GroupFitter:
         self._models: dict[int, Any] = {}
         self._indices_by_warning: dict[tuple[type[Warning], str], list[int]] = defaultdict(list)
         self._errors: dict[int, ValueError] = {}
+        self._solver_errors: dict[int, Exception] = {}
         self._starts: NDArray[Any] | None = None
         feature_total = sum(
             group.problem_indices.size * group.stack.X.shape[-1] for group in groups
@@ -138,30 +140,26 @@ class _GroupFitter:
         device, prototypes = group.templates[0].device, []
         if group.problem_indices.size > 1 and group.templates[0]._supports_batch_fit():
             # Each problem's own `fit` reports an error in its data or its parameters.
-            with _collect_input_errors():
+            with suppress(ValueError):
                 prototypes = run_with_cpu_fallback(device, partial(_create_prototypes, group))
         if prototypes:
             run_with_cpu_fallback(device, partial(self._fit_batches, group, prototypes))
         for data_index, path in enumerate(group.problem_indices.tolist()):
             if all(problem_index in self._models for problem_index in path):
                 continue
-            data = group.stack.get_problem(data_index)
-            with _collect_input_errors() as path_errors:
-                if len(prototypes) > 1:
-                    run_with_cpu_fallback(device, partial(self._fit_path, prototypes, data, path))
-            previous_model = None
+            data, previous_model = group.stack.get_problem(data_index), None
             for template, problem_index in zip(group.templates, path, strict=True):
                 if problem_index not in self._models:
                     self._fit_problem(template, data, problem_index, previous_model)
-                # A path that the solvers failed on is repeated exactly as `fit` would run it.
-                previous_model = None if prototypes else self._models[problem_index]
-            if path_errors and self._errors.keys().isdisjoint(path):  # the input is not the cause
-                raise path_errors[0]
+                previous_model = self._models[problem_index]
+            if path[0] in self._solver_errors and self._errors.keys().isdisjoint(path):
+                raise self._solver_errors[path[0]]  # the input is not the cause
 
     def _fit_batches(self, group: _Group, prototypes: list[Any]) -> None:
         first = prototypes[0]
         has_proportions = first._has_proportions()
-        if has_proportions and (group.stack.has_stacked_y or first.class_weight is not None):
+        is_plain = not (group.stack.has_stacked_y or first.class_weight is not None)
+        if first.firth or (has_proportions and not is_plain):  # only `fit` validates or reads these
             return
         for offset, chunk in group.stack.iterate_chunks():
             for indices, classes, batch in read_batches(chunk, has_proportions, first.class_weight):
@@ -177,55 +175,46 @@ class _GroupFitter:
         prototypes: list[Any],
         problem_indices: NDArray[Any],
         classes: NDArray[Any],
-        batch: ProblemBatch,
+        batch: ProblemSet,
     ) -> None:
         """`problem_indices` has a row for each entry of `batch`, and a column per prototype."""
         output_count = 1 if batch.class_count == 2 else batch.class_count
-        first, (row_count, feature_count) = prototypes[0], batch.X.shape[-2:]
+        first = prototypes[0]
         spec, alphas = _create_path_spec(prototypes, classes[0])
-        # A GPU has no batched method for other penalties, so "auto" uses the CPU kernels.
-        requested_device = CPU if is_auto(first.device) and not spec.is_ridge else first.device
         X = batch.X if batch.is_shared else batch.X[0]
-        device = resolve_device(requested_device, X, batch.count * output_count)
-        solve = partial(
-            solve_batch, spec=spec, alphas=alphas, device=device, max_iter=first.max_iter
-        )
+        options = SolveOptions(CPU, first.max_iter, on_progress=self._update_progress)
+        # A GPU has no batched method for other penalties, so "auto" prefers the CPU kernels.
+        if spec.is_ridge or not (is_auto(first.device) and prefers_kernel(batch, spec, alphas)):
+            fit_count = batch.count if spec.is_ridge else 1
+            device = resolve_device(first.device, X, fit_count * output_count, 1, spec.is_ridge)
+            options = replace(options, device=device)
         if self._starts is None:
-            starts = _compute_common_start(batch, solve)
+            starts = _compute_common_start(batch, spec, alphas, options)
         else:
-            starts = self._starts[problem_indices, None, : feature_count + spec.fit_intercept]
-        if (batch_result := solve(batch, starts=starts, records_all_losses=True)) is None:
-            return
-        dtype = np.float32 if batch.is_float32 else np.float64
-        certified_keys = np.argwhere(~np.isnan(batch_result.gaps)).tolist()
-        for batch_index, alpha_index in certified_keys:
-            result = batch_result.get_result(batch_index, feature_count, dtype, alpha_index)
-            self._models[problem_indices.item(batch_index, alpha_index)] = _create_model(
-                prototypes[alpha_index], result, classes[batch_index], row_count, str(device)
-            )
-        self._update_progress(len(certified_keys))
+            starts = self._starts[problem_indices, None]
 
-    def _fit_path(self, prototypes: list[Any], data: tuple[Any, ...], path: list[int]) -> None:
-        """Fit the remaining problems of `path` with the torch solver, which prepares X once."""
-        reader = copy_prototype(prototypes[0])
-        dataset = reader._read_dataset(*data)
-        spec, alphas = _create_path_spec(prototypes, dataset.classes)
-        if spec.firth:  # invalid with a penalty
-            return
-        device = reader._select_device(dataset, spec.is_ridge)
-        known_models = {
-            alpha_index: np.column_stack((model.coef_, model.intercept_))
-            for alpha_index, problem_index in enumerate(path)
-            if (model := self._models.get(problem_index)) is not None
-        }
-        with reader._explain_numeric_errors(dataset, device):
-            results = solve_warm_path(dataset, spec, alphas, device, reader.max_iter, known_models)
-        for alpha_index, result in results.items():
-            if result.status is Status.CONVERGED:
-                self._models[path[alpha_index]] = _create_model(
-                    prototypes[alpha_index], result, dataset.classes, dataset.shape[0], str(device)
-                )
-                self._update_progress()
+        def record_error(index: int, error: Exception) -> None:
+            self._solver_errors[problem_indices.item(index, 0)] = error
+
+        solutions = solve(batch, spec, alphas, replace(options, on_error=record_error), starts)
+        for key in filter(
+            lambda key: solutions.has_result(*key), np.ndindex(problem_indices.shape)
+        ):
+            result, problem_index = solutions.get_result(*key), problem_indices.item(key)
+            model = self._models[problem_index] = copy_prototype(prototypes[key[1]])
+            model.classes_, model.device_ = classes[key[0]].copy(), str(options.device)
+            model._stream = {"n_rows": batch.X.shape[-2]}
+            model._set_attributes_from_result(result, batch.X.shape[-2])
+            if result.status is not Status.CONVERGED:
+                with self._collect_warnings(problem_index):
+                    warn_unless_converged(result, model._get_columns(), first.max_iter)
+
+    @contextmanager
+    def _collect_warnings(self, problem_index: int) -> Iterator[None]:
+        with collect_warnings() as collected:
+            yield
+        for key in collected:
+            self._indices_by_warning[key].append(problem_index)
 
     def _fit_problem(
         self, template: Any, data: tuple[Any, ...], problem_index: int, previous_model: Any
@@ -241,7 +230,7 @@ class _GroupFitter:
                 self._starts[[problem_index], :-1],
                 self._starts[problem_index, -1:],
             )
-        with collect_warnings() as collected:
+        with self._collect_warnings(problem_index):
             try:
                 model.fit(*data)
             except DeviceError:  # not specific to this problem
@@ -253,8 +242,6 @@ class _GroupFitter:
         model.verbose = template.verbose
         if is_warm:
             model.warm_start = template.warm_start
-        for key in collected:
-            self._indices_by_warning[key].append(problem_index)
         self._update_progress()
         if len(self._errors) >= self._max_error_count:
             raise self._errors[min(self._errors)]
@@ -285,17 +272,6 @@ class MultiProblemFitter(_GroupFitter):
                 for index, prior in enumerate(priors)
             ]
         super().__init__(groups, problem_kind, format_index)
-
-
-@contextmanager
-def _collect_input_errors() -> Iterator[list[ValueError]]:
-    errors: list[ValueError] = []
-    try:
-        yield errors
-    except DeviceError:  # not specific to one problem
-        raise
-    except ValueError as error:
-        errors.append(error)
 
 
 def _require_model_memory(
@@ -332,27 +308,20 @@ def _create_path_spec(
     return prototypes[0]._create_batch_spec(), alphas
 
 
-def _create_model(
-    prototype: Any, result: SolverResult, classes: NDArray[Any], row_count: int, device_name: str
-) -> Any:
-    model = copy_prototype(prototype)
-    model.classes_, model.device_ = classes.copy(), device_name
-    model._stream = {"n_rows": row_count}
-    model._set_attributes_from_result(result, row_count)
-    return model
-
-
 def _compute_common_start(
-    batch: ProblemBatch, solve: Callable[..., BatchResult | None]
+    batch: ProblemSet, spec: ModelSpecification, alphas: NDArray[Any], options: SolveOptions
 ) -> NDArray[Any] | None:
     """Warm-start problems that differ only in sample weights from the mean weights' fit."""
     row_count, feature_count = batch.X.shape[-2:]
-    if (
-        not batch.is_shared
-        or len(batch.labels) > 1
-        or batch.weights is None
-        or feature_count > row_count
-    ):
+    is_tall = batch.count > 1 and feature_count <= row_count
+    if batch.weights is None or not (batch.differs_only_in_weights and is_tall):
         return None
-    mean_result = solve(replace(batch, count=1, weights=batch.weights.mean(0)[None]))
-    return None if mean_result is None or np.isnan(mean_result.gaps).any() else mean_result.params
+    mean_problem = replace(batch, count=1, weights=batch.weights.mean(0)[None])
+    options = replace(options, on_progress=int, on_error=lambda index, error: None)
+    solutions = solve(mean_problem, spec, alphas, options)
+    keys = [(0, alpha_index) for alpha_index in range(len(alphas))]
+    is_valid = all(
+        solutions.has_result(*key) and solutions.get_result(*key).status is Status.CONVERGED
+        for key in keys
+    )
+    return np.stack([solutions.get_model(*key) for key in keys])[None] if is_valid else None

@@ -1,11 +1,9 @@
 """Scoring a grid of penalties on each fold, and selecting the best."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 from sklearn.utils.parallel import Parallel, delayed
 
@@ -14,7 +12,9 @@ from ..problem.dataset import LocalDataset
 from ..problem.devices import CPU
 from ..problem.grids import compute_next_alphas
 from ..problem.memory import require_memory
-from ..problem.path import Grid, Paths, complete_path, solve_paths_in_batches, split_model
+from ..problem.path import Grid, Paths, solve_paths
+from ..problem.solve_options import SolveOptions
+from ..problem.starts import split_model
 from ..problem.training_set import Model
 from .fold_scores import average_row_metric, is_row_metric, score_models
 from .folds import Fold, select_row_params
@@ -43,21 +43,12 @@ class CrossValidator:
         """The weight multipliers of all the rows, then those of each fold's training rows."""
         return [np.ones(self.dataset.shape[0]), *(fold.train_multipliers for fold in self.folds)]
 
-    def search(
-        self, grid: Grid, device: torch.device, refit: Any, n_jobs: int | None, verbose: int
-    ) -> SearchResult:
+    def search(self, grid: Grid, options: SolveOptions, refit: Any, verbose: int) -> SearchResult:
         self.validate_test_weights()
-        paths, scores = self._score_grid(grid, device, n_jobs, verbose)
-        return self.select(grid, paths, scores, device, refit, n_jobs)
+        return self.select(grid, *self._score_grid(grid, options, verbose), options, refit)
 
     def select(
-        self,
-        grid: Grid,
-        paths: Paths,
-        scores: NDArray[Any],
-        device: torch.device,
-        refit: Any,
-        n_jobs: int | None,
+        self, grid: Grid, paths: Paths, scores: NDArray[Any], options: SolveOptions, refit: Any
     ) -> SearchResult:
         """Continue an automatic grid for as long as it needs, and then select the best point."""
         if not np.isfinite(scores).any():
@@ -69,7 +60,7 @@ class CrossValidator:
         while (
             alphas := compute_next_alphas(grid, compute_mean_and_standard_error(scores)[0])
         ) is not None:
-            next_paths, next_scores = self._score_grid(replace(grid, alphas=alphas), device, n_jobs)
+            next_paths, next_scores = self._score_grid(replace(grid, alphas=alphas), options)
             paths.extend(next_paths)
             scores = np.concatenate((scores, next_scores), 2)
             grid = replace(grid, alphas=np.concatenate((grid.alphas, alphas)))
@@ -80,55 +71,21 @@ class CrossValidator:
         return SearchResult(grid, paths, scores, *_select_by_mean_score(grid, paths, scores, refit))
 
     def _score_grid(
-        self, grid: Grid, device: torch.device, n_jobs: int | None, verbose: int = 0
+        self, grid: Grid, options: SolveOptions, verbose: int = 0
     ) -> tuple[Paths, NDArray[Any]]:
         fit_count = (len(self.folds) + 1) * grid.alphas.size * grid.l1_ratios.size
         require_path_memory(fit_count, len(self.dataset.classes), self.dataset.shape[1])
         with track_progress(fit_count, verbose) as update_progress:
-            (paths,) = solve_paths_in_batches([self.dataset], [grid], self.get_row_sets(), device)
-            update_progress(int(paths.is_done.sum()))
-            return paths, self.complete_and_score(paths, grid, device, n_jobs, update_progress)
+            options = replace(options, on_progress=update_progress)
+            (paths,) = solve_paths([self.dataset], [grid], self.get_row_sets(), options)
+        return paths, self.score_paths(paths, options.thread_count)
 
-    def complete_and_score(
-        self,
-        paths: Paths,
-        grid: Grid,
-        device: torch.device,
-        n_jobs: int | None,
-        on_fit: Callable[..., Any] = lambda count=1: None,
-    ) -> NDArray[Any]:
-        """Fit the points that `paths` lacks, and return the scores of each fold.
-
-        The folds are independent, so the result does not depend on `n_jobs`.
-        """
-        row_sets = self.get_row_sets()
-
-        def solve_remaining_path(set_index: int) -> None:
-            if not paths.is_done[set_index].all():
-                dataset = (
-                    self._select_training_rows(row_sets[set_index], device)
-                    if set_index
-                    else self.dataset
-                )
-                complete_path(paths, set_index, dataset, grid, device, on_fit)
-
-        def score_fold(set_index: int) -> NDArray[Any]:
-            solve_remaining_path(set_index)
-            return self._score_test_rows(paths.models[set_index], self.folds[set_index - 1])
-
-        solve_remaining_path(0)
-        parallel = Parallel(n_jobs, require="sharedmem")
-        return np.stack(parallel(map(delayed(score_fold), range(1, len(row_sets)))))
-
-    def _select_training_rows(
-        self, multipliers: NDArray[Any], device: torch.device
-    ) -> LocalDataset:
-        """On a GPU, give the test rows zero weight instead of copying X, to save memory."""
-        dataset = self.dataset
-        if device == CPU or not isinstance(dataset.X, torch.Tensor):
-            dataset = dataset.take(np.flatnonzero(multipliers))
-            multipliers = multipliers[multipliers > 0]
-        return dataset if (multipliers == 1).all() else dataset.scale_weights(multipliers)
+    def score_paths(self, paths: Paths, thread_count: int | None) -> NDArray[Any]:
+        score_fold, parallel = (
+            delayed(self._score_test_rows),
+            Parallel(thread_count, require="sharedmem"),
+        )
+        return np.stack(parallel(map(score_fold, paths.models[1:], self.folds)))
 
     def validate_test_weights(self) -> None:
         weights = self.score_params.get("sample_weight")
@@ -152,28 +109,26 @@ class CrossValidator:
         return score_models(self.scoring, models, dataset, params)
 
 
-def score_completed_paths(
-    validators: list[CrossValidator], all_paths: list[Paths]
-) -> dict[int, NDArray[Any]]:
-    """The scores, by index, of the searches that need neither more fits nor a scikit-learn scorer.
-
-    The validators share X and the folds, so one matrix product for each fold serves them all.
-    """
-    first, indices = validators[0], [i for i, paths in enumerate(all_paths) if paths.is_done.all()]
-    if not (indices and is_row_metric(first.scoring, first.score_params)):
-        return {}
+def score_label_paths(
+    validators: list[CrossValidator], all_paths: list[Paths], thread_count: int | None
+) -> list[NDArray[Any]]:
+    """The validators share X and the folds, so one matrix product can score all of a fold."""
+    first = validators[0]
+    if not is_row_metric(first.scoring, first.score_params):
+        pairs = zip(validators, all_paths, strict=True)
+        return [validator.score_paths(paths, thread_count) for validator, paths in pairs]
     scores = []
     for set_index, fold in enumerate(first.folds, 1):
         scores.append(
             average_row_metric(
                 first.scoring,
-                np.stack([all_paths[i].models[set_index] for i in indices]),
+                np.stack([paths.models[set_index] for paths in all_paths]),
                 take_rows(first.dataset.X, fold.test_indices),
-                [validators[i].dataset.labels[fold.test_indices] for i in indices],
-                [validators[i].select_test_params(fold).get("sample_weight") for i in indices],
+                [validator.dataset.labels[fold.test_indices] for validator in validators],
+                [other.select_test_params(fold).get("sample_weight") for other in validators],
             )
         )
-    return dict(zip(indices, np.stack(scores, 1), strict=True))
+    return list(np.stack(scores, 1))
 
 
 def require_path_memory(fit_count: int, class_count: int, feature_count: int) -> None:

@@ -19,12 +19,11 @@ from skorch.dataset import ValidSplit
 from skorch.history import History
 
 from ..nn.callbacks import contains_callback, copy_validated_callbacks
-from ..nn.history import create_records
 from ..nn.net import LogisticNet
 from ..nn.training import Training
 from ..objective.links import LogisticLink
-from ..objective.result import SolverResult, Status
 from ..problem.dataset import Dataset, LocalDataset, require_local
+from ..problem.devices import isolate_torch_modes
 from ..problem.features import warn_if_requires_grad
 from ..problem.spec import ModelSpecification, resolve_penalty
 from ..problem.trainer import ExactTrainer, Trainer
@@ -33,8 +32,7 @@ from ..sklearn_private import Interval, Options, StrOptions, fit_context
 from ..stochastic.label_order import update_label_counts
 from ..stochastic.settings import MinibatchSettings, allows_lazy_updates, export_descent_state
 from .base import STOCHASTIC_SOLVERS, LogisticEstimator
-from .mirror import DeferredArray, ModelArrays
-from .reporters import ProgressBar
+from .mirror import DeferredArray
 from .serialization import detach_stream
 from .streaming import RESTART_PARAMETERS, fit_sparse_chunk, update_drift_detector
 
@@ -101,72 +99,17 @@ class SingleModelEstimator(LogisticEstimator):
         spec, minibatches = self._create_spec(dataset, y), self._create_minibatches(dataset)
         minibatch_count = minibatches.get_minibatch_count(dataset.shape[0]) if minibatches else 1
         device = self._select_device(dataset, spec.is_ridge, minibatch_count)
-        partial_result = None
-        uses_net = self.callbacks or self.validation_fraction
-        if minibatches is None and not uses_net and isinstance(dataset, LocalDataset):
-            solve = partial(self._solve_in_batch, dataset, spec, device, start)
-            result = solve(self.max_iter)
-            if result is not None and result.status is Status.CONVERGED:
-                return self._finalize_kernel_fit(result, solve, dataset.shape[0], (X, y, metadata))
-            if result is not None and self._can_continue_from(result, spec):
-                start = torch.from_numpy(result.coef), torch.from_numpy(result.intercept)
-                partial_result = result
+        if minibatches is None and not (self.callbacks or self.validation_fraction):
+            return self._fit_exactly(dataset, spec, device, start, (X, y, metadata))
         dataset, validation_set = self._split_validation_set(dataset)
         with (
-            self._explain_numeric_errors(dataset, device),
-            self._create_reporters(X, y, metadata) as reporters,
+            self._explain_numeric_errors(dataset),
+            isolate_torch_modes(device, dataset),
+            self._create_reporters((X, y, metadata)) as reporters,
         ):
             trainer = self._create_trainer(dataset, spec, device, minibatches, start)
-            history = History()
-            if partial_result is not None and isinstance(trainer, ExactTrainer):
-                trainer.continue_from(partial_result)
-                history = History(create_records(partial_result.losses, dataset.shape[0]))
-            epoch_count = self.max_iter - len(history)
-            training = Training(
-                trainer,
-                epoch_count,
-                self._compute_decision_function,
-                reporters,
-                validation_set,
-                history,
-            )
-            return self._run_training(training)
-
-    def _can_continue_from(self, result: SolverResult, spec: ModelSpecification) -> bool:
-        """Without a penalty, only the torch solver can name the separating columns."""
-        is_finite = result.iteration_count > 0 and np.isfinite(result.losses[-1])
-        is_restarted = spec.has_free_coefs and result.iteration_count < self.max_iter
-        return is_finite and not (is_restarted or self._has_sklearn_callbacks())
-
-    def _finalize_kernel_fit(
-        self,
-        result: SolverResult,
-        solve: Callable[[int], Any],
-        row_count: int,
-        callback_arguments: Any,
-    ) -> None:
-        """Kernels cannot run callbacks, so each iterate is recomputed by a truncated fit."""
-
-        def get_model(iteration_count: int) -> ModelArrays:
-            if iteration_count == 0:
-                return np.zeros_like(result.coef), np.zeros_like(result.intercept)
-            truncated = solve(iteration_count)
-            return truncated.coef, truncated.intercept
-
-        if not self._has_sklearn_callbacks():
-            self._set_attributes_from_result(result, row_count)
-        else:
-            callback_reporter = self._create_callback_reporter(*callback_arguments)
-            for iteration in range(1, result.iteration_count + 1):
-                callback_reporter.begin_iteration(partial(get_model, iteration - 1))
-                if callback_reporter.end_iteration(partial(get_model, iteration)):
-                    result = solve(iteration)
-                    result.gap = float(np.fmin(result.gap, 1.0))  # the objective is not negative
-                    break
-            self._set_attributes_from_result(result, row_count)
-            callback_reporter.close()
-        if self.verbose:
-            ProgressBar(self.max_iter).replay(self.history_)
+            decide = self._compute_decision_function
+            self._run_training(Training(trainer, self.max_iter, decide, reporters, validation_set))
 
     @fit_context
     def partial_fit(self, X: Any, y: Any, classes: Any = None, sample_weight: Any = None) -> Self:
@@ -236,7 +179,7 @@ class SingleModelEstimator(LogisticEstimator):
         if dataset.proportions is None:
             stream["labels"] = update_label_counts(stream.get("labels"), dataset)
         self.solver_ = self.solver if self.solver in STOCHASTIC_SOLVERS else "adam"
-        with self._explain_numeric_errors(dataset, device):
+        with self._explain_numeric_errors(dataset), isolate_torch_modes(device, dataset):
             is_sparse = issparse(dataset.X) or "sparse" in stream
             if is_sparse and allows_lazy_updates(spec) and not self.callbacks:
                 return fit_sparse_chunk(self, dataset, spec, minibatches)
@@ -306,7 +249,7 @@ class SingleModelEstimator(LogisticEstimator):
             trainer = ExactTrainer(
                 TrainingSet(dataset, spec, device, "exact", keeps_columns), start
             )
-            trainer.solver.allows_continuation = not self._has_epoch_hooks()  # for early stopping
+            trainer.solver.allows_continuation = False  # for early stopping
             return trainer
         training_set = TrainingSet(dataset, spec, device, "batches", keeps_columns)
         return minibatches.create_trainer(training_set, start, self.max_iter)

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ..problem.devices import CPU
+from ..problem.devices import CPU, isolate_torch_modes
 from ..problem.features import require_in_process
 from . import request_validation
 from .covariance.dispersion import (
@@ -69,7 +69,7 @@ def build_summary(
     lineage = Lineage(transformers, get_input_names(X, transformers), estimator._get_columns())
     validate_categories(X, lineage)
     sampling = SamplingDesign.read(dataset, subpopulation, **design_options)
-    with estimator._explain_numeric_errors(dataset, CPU):
+    with estimator._explain_numeric_errors(dataset), isolate_torch_modes(CPU, dataset):
         fit = Fit(estimator, sampling.dataset, estimator._create_spec(dataset))
         if sampling.cov_type == "quasi":
             request_validation.validate_quasi(fit, sampling, ci)

@@ -1,1 +1,1 @@
-"""Compiled CPU code. Nothing here imports torch, and only `cache` does not import numba."""
+"""CPU code that numba can compile. Nothing here imports torch, and only `compilation` numba."""

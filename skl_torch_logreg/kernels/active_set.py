@@ -9,8 +9,11 @@ import math
 
 from ..objective.formulas import soft_threshold
 from . import scalar_math as xp
-from .compilation import kernel, leaf
-from .linalg import Array, add_scaled, copy, solve
+from .bundles import Bundle
+from .decorators import leaf
+from .linalg import Array, add_scaled, copy, rotate, solve
+
+ACTIVE_SET = Bundle("active_set", 1)
 
 
 @leaf
@@ -104,18 +107,13 @@ def _decouple(factor: Array, index: int, size: int) -> None:
     for i in range(index + 1, size):
         if removed[i] != 0.0:
             norm = math.hypot(factor[i, i], removed[i])
-            cosine, sine = factor[i, i] / norm, removed[i] / norm
-            row, rest = factor[i][i:size], removed[i:size]
-            for j in range(len(row)):
-                own, other = row[j], rest[j]
-                row[j] = cosine * own + sine * other
-                rest[j] = cosine * other - sine * own
+            rotate(factor[i][i:size], removed[i:size], factor[i, i] / norm, removed[i] / norm)
             removed[i] = 0.0
     for i in range(index):
         factor[i, index] = 0.0
 
 
-@kernel
+@ACTIVE_SET.add_kernel("f8[:, ::1], f8[:, ::1], f8[::1], f8[::1], i8, f8")
 def run_sweeps(
     hessian: Array, limits: Array, params: Array, gradient: Array, max_sweeps: int, tolerance: float
 ) -> tuple[float, int]:
@@ -129,7 +127,7 @@ def run_sweeps(
     return total_decrease, max_sweeps
 
 
-@kernel
+@ACTIVE_SET.add_kernel("f8[:, ::1], f8[:, ::1], f8[::1], f8[::1], f8[::1]")
 def run_newton_steps(
     factor: Array, limits: Array, params: Array, negative_slope: Array, direction: Array
 ) -> None:

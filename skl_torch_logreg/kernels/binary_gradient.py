@@ -7,10 +7,12 @@ import numpy as np
 from ..objective.formulas import compute_binary_loss
 from . import scalar_math as xp
 from .columns import dot_compressed
-from .compilation import dispatch, kernel
-from .dense_products import DenseMatrix, Range, add_product
+from .decorators import dispatch
+from .dense_products import DENSE_MATRIX, DENSE_PRODUCTS, DenseMatrix, Range, add_product
 from .linalg import Array, fill
-from .sparse_products import CsrArrays
+from .sparse_products import CSR_ROWS, SPARSE_PRODUCTS, CsrArrays
+
+_OPERANDS = "i8, f8[:, ::1], UniTuple(f8[::1], 2), f8[:, ::1], f8[:, ::1]"
 
 
 def _add_dense(X: DenseMatrix, rows: Range, operand: Array, out: Array, transposed: bool) -> None:
@@ -31,8 +33,7 @@ def _add_sparse(X: CsrArrays, rows: Range, operand: Array, out: Array, transpose
 _add_product = dispatch(lambda X: 0 if len(X) == 4 else 1, _add_dense, _add_sparse)
 
 
-@kernel
-def evaluate_rows(
+def _evaluate_rows(
     X: Any,
     row_start: int,
     row_stop: int,
@@ -64,3 +65,7 @@ def evaluate_rows(
         _add_product(X, (start, stop), per_row[1:], gradient, np.bool_(True))
     gradient[0, last] += residual_sum
     return loss
+
+
+evaluate_dense = DENSE_PRODUCTS.add_kernel(f"{DENSE_MATRIX}, i8, i8, {_OPERANDS}")(_evaluate_rows)
+evaluate_sparse = SPARSE_PRODUCTS.add_kernel(f"{CSR_ROWS}, {_OPERANDS}")(_evaluate_rows)

@@ -10,7 +10,7 @@ import numpy as np
 
 from ..objective.formulas import DIVERGENCE_FACTOR, MAX_LOGIT_CHANGE, bound_shrunk_divergence
 from . import scalar_math as xp
-from .compilation import leaf, subroutine
+from .decorators import leaf, subroutine
 from .linalg import Array, add_scaled, allocate_square, dot, factorize, solve
 from .model import Problem, State, Subset, apply_curvature, compute_hessian, correlate, multiply
 from .norms import compute_penalty_gap

@@ -10,8 +10,11 @@ import numpy as np
 
 from ..objective.formulas import soft_threshold
 from . import scalar_math as xp
-from .compilation import inlined, kernel
+from .bundles import Bundle
+from .decorators import inlined
 from .linalg import Array
+
+SPARSE_DESCENT = Bundle("sparse_descent", 6)  # `sparse_descent.py` adds the last kernel
 
 # The sums of `stochastic.column_statistics` are first, so that a step reads contiguous fields.
 SUM, SQUARE_SUM, FOURTH_POWER_SUM, NONZERO_WEIGHT, LOG_SUM, LOG_SQUARE_SUM = range(6)
@@ -42,7 +45,7 @@ def _approximate_log2(value: float) -> float:
     return float(np.float64(value).view(np.int64)) * 2.0**-52 - 1023.0
 
 
-@kernel
+@SPARSE_DESCENT.add_kernel(*(f"{dtype}[::1], u4[::1], i8" for dtype in ("i4", "i8")))
 def assign_slots(indices: Array, column_slots: Array, slot_count: int) -> tuple[Array, Array]:
     """Return each entry's slot, and the new columns, which take the slots from `slot_count` on.
 
@@ -62,13 +65,13 @@ def assign_slots(indices: Array, column_slots: Array, slot_count: int) -> tuple[
     return entry_slots, new_columns[:new_count]
 
 
-@kernel
+@SPARSE_DESCENT.add_kernel("u4[::1], b1[::1]")
 def mark_slots(entry_slots: Array, is_used: Array) -> None:
     for slot in entry_slots:
         is_used[slot] = True
 
 
-@kernel
+@SPARSE_DESCENT.add_kernel("f8[:, ::1], u8[::1]")
 def copy_records(table: Array, slots: Array) -> Array:
     records = np.empty((len(slots), table.shape[1]))
     for index in range(len(slots)):
@@ -77,7 +80,7 @@ def copy_records(table: Array, slots: Array) -> Array:
     return records
 
 
-@kernel
+@SPARSE_DESCENT.add_kernel("f8[:, ::1], f8[::1], u4[::1], i8[::1], f8[::1]")
 def add_column_moments(
     table: Array, values: Array, entry_slots: Array, indptr: Array, weights: Array
 ) -> None:
@@ -95,7 +98,7 @@ def add_column_moments(
             table[slot, LOG_SQUARE_SUM] += weight * logarithm * logarithm
 
 
-@kernel
+@SPARSE_DESCENT.add_kernel("f8[:, ::1], u8[::1], f8, f8, f8")
 def select_irregular_slots(
     table: Array, slots: Array, min_weight: float, total_weight: float, margin: float
 ) -> Array:
@@ -111,7 +114,7 @@ def select_irregular_slots(
     return selected[:count]
 
 
-@kernel
+@SPARSE_DESCENT.add_kernel("f8[:, ::1], u8[::1], i8[::1], f8[:, ::1], f8[:, ::1], UniTuple(f8, 4)")
 def update_scales(
     table: Array,
     slots: Array,
@@ -158,7 +161,7 @@ def update_scales(
     return total_variance
 
 
-@kernel
+@SPARSE_DESCENT.add_kernel("f8[:, ::1], u8[::1]")
 def sum_penalties(table: Array, slots: Array) -> float:
     """The penalty of `slots` as of their last updates. NaN if a coefficient is not finite."""
     total = 0.0
@@ -169,7 +172,7 @@ def sum_penalties(table: Array, slots: Array) -> float:
     return total
 
 
-@kernel
+@SPARSE_DESCENT.add_kernel("f8[:, ::1], i8[::1], f8, b1")
 def compute_coefficients(table: Array, slots: Array, clock: float, is_averaged: bool) -> Array:
     """The coefficients of `slots` with the penalty applied up to `clock`."""
     output_count = (table.shape[1] - COEF) // 2

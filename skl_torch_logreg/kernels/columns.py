@@ -8,17 +8,16 @@ holds ones. `positions` are flat indices `class * width + column`, all of one cl
 from functools import partial
 from typing import Any
 
-import numba
 import numpy as np
 
 from ..objective.tuning import TUNING
-from .compilation import dispatch, inlined
+from .decorators import dispatch, inlined
 from .linalg import Array, dot
 
 type Columns = Any
 
 _SPARSE_ENTRY_COST = TUNING.sparse_entry_cost
-by_storage = partial(dispatch, lambda columns: 0 if isinstance(columns, numba.types.Array) else 1)
+by_storage = partial(dispatch, lambda columns: 0 if hasattr(columns, "layout") else 1)
 
 
 @inlined

@@ -1,15 +1,16 @@
-"""The decorators that compile kernels and their subroutines."""
+"""Compiling, serialising and loading kernels. This is the only module that imports numba."""
 
-from collections.abc import Callable
-from contextlib import suppress
+import pickle
 from copy import copy
 from typing import Any
 
 import numba
-from numba.core import caching, codegen, compiler
-from numba.extending import overload, register_jitable
+from numba.core import codegen, compiler, serialize
+from numba.core.compiler_lock import global_compiler_lock
+from numba.core.registry import cpu_target
+from numba.extending import overload
 
-from .cache import get_cache_directory
+from .decorators import UNREGISTERED_SUBROUTINES
 
 # Sums may be reordered, so that they vectorise. NaN and infinity must still propagate.
 _OPTIONS: dict[str, Any] = {
@@ -18,40 +19,6 @@ _OPTIONS: dict[str, Any] = {
     "no_rewrites": True,
     "no_cfunc_wrapper": True,
 }
-
-
-class _Locator(caching.InTreeCacheLocator):
-    def get_cache_path(self) -> str:
-        return str(get_cache_directory())
-
-    def get_source_stamp(self) -> None:
-        """The directory's name already identifies the sources."""
-
-    @classmethod
-    def from_function(cls, function: Any, source_path: str) -> "_Locator":
-        return cls(function, source_path)
-
-
-class _CacheImplementation(caching.CompileResultCacheImpl):
-    _locator_classes = (_Locator,)  # type: ignore[assignment]
-
-
-class _Cache(caching.FunctionCache):
-    """A cache that is corrupt, full or read-only causes a compilation, not an error."""
-
-    _impl_class = _CacheImplementation
-
-    def load_overload(self, signature: Any, context: Any) -> Any:
-        try:
-            return super().load_overload(signature, context)
-        except Exception:  # unpickling a damaged file can raise any type
-            with suppress(OSError):
-                self.flush()
-            return None
-
-    def save_overload(self, signature: Any, compiled: Any) -> None:
-        with suppress(Exception):  # it reads the index first, which may still be damaged
-            super().save_overload(signature, compiled)
 
 
 class _KernelLibrary(codegen.JITCodeLibrary):
@@ -101,41 +68,55 @@ class _SubroutineCompiler(_KernelCompiler):
     library_class = _SubroutineLibrary
 
 
-_SUBROUTINE_OPTIONS: Any = _OPTIONS | {"pipeline_class": _SubroutineCompiler}
+# A signature is an expression in numba's type names. `const` accepts read-only arrays too.
+_TYPE_NAMES = vars(numba.types) | {"const": lambda array: array.copy(readonly=True)}
 
 
-def kernel[Function](function: Function) -> Function:
-    """An entry point, which releases the GIL and is cached on disk."""
-    dispatcher: Any = numba.njit(nogil=True, pipeline_class=_KernelCompiler, **_OPTIONS)(function)
-    dispatcher._cache = _Cache(function)
-    return dispatcher
+def _create_dispatcher(kernel: Any) -> Any:
+    return numba.njit(nogil=True, pipeline_class=_KernelCompiler, **_OPTIONS)(kernel.function)
 
 
-def subroutine[Function: Callable[..., Any]](function: Function) -> Function:
-    """A function that only kernels call. It may allocate arrays."""
-    return register_jitable(_nrt=True, **_SUBROUTINE_OPTIONS)(function)
+def _get_target() -> Any:
+    """The target triple, and the name and features of the CPU."""
+    return cpu_target.target_context.codegen().magic_tuple()
 
 
-def leaf[Function: Callable[..., Any]](function: Function) -> Function:
-    """A subroutine that neither allocates nor returns arrays, and so counts no references."""
-    return register_jitable(_nrt=False, **_SUBROUTINE_OPTIONS)(function)
+@global_compiler_lock
+def compile_kernels(kernels: list[Any], variant: tuple[str, ...]) -> bytes:
+    """Compile and load the kernels, and return a payload for `load_kernels`."""
+    while UNREGISTERED_SUBROUTINES:
+        function, get_implementation, options = UNREGISTERED_SUBROUTINES.pop()
+        jit_options: Any = _OPTIONS | {"pipeline_class": _SubroutineCompiler} | options
+        overload(function, jit_options=jit_options, strict=False)(get_implementation)
+    results = []
+    for index, kernel in enumerate(kernels):
+        dispatcher, names = _create_dispatcher(kernel), kernel.function.__globals__ | _TYPE_NAMES
+        for signature in kernel.signatures:
+            types = eval(signature.format(*variant), names)
+            dispatcher.compile(types)
+            results.append((index, dispatcher.overloads[types]))
+    _add_overloads(kernels, results)
+    return serialize.dumps((_get_target(), [(i, result._reduce()) for i, result in results]))
 
 
-def inlined[Function: Callable[..., Any]](function: Function) -> Function:
-    """A leaf in the body of a loop that has to vectorise."""
-    options = _SUBROUTINE_OPTIONS | {"no_rewrites": False}  # these prune `is None` branches
-    return register_jitable(_nrt=False, forceinline=True, **options)(function)
+@global_compiler_lock
+def load_kernels(kernels: list[Any], payload: bytes) -> bool:
+    """False if the payload is for another CPU."""
+    target, entries = pickle.loads(payload)
+    if target != _get_target():
+        return False
+    context = cpu_target.target_context
+    context.refresh()
+    rebuild = compiler.CompileResult._rebuild
+    _add_overloads(kernels, [(index, rebuild(context, *entry)) for index, entry in entries])
+    return True
 
 
-def dispatch(
-    get_index: Callable[[Any], int], *implementations: Callable[..., Any]
-) -> Callable[..., Any]:
-    """A subroutine that compiles as one of `implementations`, by its first argument's type."""
-
-    def interface(*arguments: Any) -> Any:
-        raise NotImplementedError("Only a kernel can call this subroutine.")
-
-    overload(interface, jit_options=_SUBROUTINE_OPTIONS, strict=False)(
-        lambda *types: implementations[get_index(types[0])]
-    )
-    return interface
+def _add_overloads(kernels: list[Any], results: list[tuple[int, Any]]) -> None:
+    """The dispatchers convert arguments to a declared signature, and never compile another."""
+    for index, result in results:
+        dispatcher = kernels[index].dispatcher or _create_dispatcher(kernels[index])
+        if tuple(result.signature.args) not in dispatcher.overloads:
+            dispatcher.add_overload(result)
+        dispatcher.disable_compile()
+        kernels[index].dispatcher = dispatcher

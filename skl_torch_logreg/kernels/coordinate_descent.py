@@ -14,7 +14,7 @@ from ..objective.formulas import soft_threshold
 from ..objective.tuning import TUNING
 from . import scalar_math as xp
 from .columns import add_weighted_column, compute_column_moments, dot_column
-from .compilation import leaf, subroutine
+from .decorators import leaf, subroutine
 from .linalg import Array, add_scaled, allocate_square, copy, factorize, fill, solve
 from .model import Problem, State
 

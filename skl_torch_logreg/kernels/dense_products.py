@@ -7,13 +7,16 @@ slices. Each is unrolled over four distant vectors, which gives four concurrent 
 
 import numpy as np
 
-from .compilation import kernel, leaf
+from .bundles import Bundle
+from .decorators import leaf
 from .gram import CHUNK_ROWS
 from .linalg import TILE, Array, add_panel, copy, fill
 
 type DenseMatrix = tuple[Array, int, int, bool]
 type Range = tuple[int, int]
 
+DENSE_PRODUCTS = Bundle("dense_products", 4, (("f8",), ("f4",)))
+DENSE_MATRIX = "Tuple(({0}[::1], i8, i8, b1))"
 _COLUMN_MAJOR_TILE_ROWS = 2048  # so that a tile's logits stay in cache across all columns
 
 
@@ -85,7 +88,7 @@ def add_product(X: DenseMatrix, rows: Range, operand: Array, out: Array, transpo
         _dot_vectors(X, vectors, entries, operand, out)
 
 
-@kernel
+@DENSE_PRODUCTS.add_kernel(f"{DENSE_MATRIX}, i8, i8, f8[:, ::1], f8[:, ::1], b1")
 def multiply(
     X: DenseMatrix, row_start: int, row_stop: int, operand: Array, out: Array, transposed: bool
 ) -> None:
@@ -94,7 +97,7 @@ def multiply(
         add_product(X, rows, operand, out, transposed)
 
 
-@kernel
+@DENSE_PRODUCTS.add_kernel("{0}[:, :], i8, i8, f8[::1], f8[:, ::1]")
 def add_gram(X: Array, row_start: int, row_stop: int, scales: Array, out: Array) -> None:
     """Add the lower triangle of Z.T @ Z for Z = scales * [X, 1]. `out` has whole tiles."""
     column_count = X.shape[1]

@@ -3,7 +3,7 @@
 import math
 
 from .columns import compute_column_moments
-from .compilation import leaf
+from .decorators import leaf
 from .linalg import Array
 from .model import Problem, State, Subset
 

@@ -17,7 +17,7 @@ import numpy as np
 
 from ..objective.result import NEWTON_CG, NEWTON_CHOLESKY
 from ..objective.tuning import TUNING
-from .compilation import leaf, subroutine
+from .decorators import leaf, subroutine
 from .diagonal import compute_centered_diagonal, shift_gradient, shift_step
 from .linalg import Array, add_scaled, allocate_square, factorize, fill, solve
 from .model import (

@@ -8,15 +8,27 @@ import numpy as np
 from ..objective.result import NEWTON_CD, NEWTON_CD_GRAM
 from ..objective.tuning import TUNING
 from .active_set import minimize_on_free_set, sweep
-from .compilation import subroutine
 from .coordinate_descent import MAX_SWEEPS, run_coordinate_descent
+from .decorators import subroutine
 from .linalg import Array, add_scaled, allocate_square, factorize, fill
-from .model import Problem, State, Subset, compute_symmetric_hessian, estimate_hessian_cost
+from .model import (
+    Problem,
+    State,
+    Subset,
+    compute_hessian,
+    compute_symmetric_hessian,
+    estimate_hessian_cost,
+    select_parameters,
+)
+from .norms import compute_priorities
 
 _MAX_ROUNDS = TUNING.max_rounds
 _SWEEPS_PER_STEP = TUNING.sweeps_per_step
 _MAX_EXPLICIT_PARAMETERS = TUNING.max_kernel_parameters
 _MAX_HESSIAN_PASSES = TUNING.max_hessian_passes
+_MAX_TIED_PARAMETERS = TUNING.max_tied_parameters
+_TIE_MARGIN = TUNING.tie_margin
+_TIE_PIVOT = TUNING.tie_pivot
 
 
 class LassoSolver(NamedTuple):
@@ -48,6 +60,34 @@ def update(solver: LassoSolver, problem: Problem, state: State, subset: Subset) 
         return LassoSolver(hessian, factor, free_set[:0], options, sweep_count, NEWTON_CD, 0.0)
     hessian = compute_symmetric_hessian(problem, state, subset)
     return LassoSolver(hessian, factor, free_set[:0], options, sweep_count, NEWTON_CD_GRAM, cost)
+
+
+def has_ties(
+    solver: LassoSolver,
+    problem: Problem,
+    state: State,
+    subset: Subset,
+    has_hessian: bool,
+    gradient: Array,
+) -> bool:
+    """Whether the Hessian is singular in the tied parameters of `solvers.lasso_ties`."""
+    priorities = np.empty(len(gradient))
+    compute_priorities(problem.groups, problem.lasso, state.params, gradient, priorities)
+    tied = select_parameters(priorities, 1.0 - _TIE_MARGIN, problem.width)
+    count = len(tied.positions)
+    if count > _MAX_TIED_PARAMETERS:
+        return False
+    factor, indices, found_count = allocate_square(count), np.empty(len(gradient), np.int64), 0
+    for index in range(len(subset.positions)):
+        indices[found_count] = index
+        found_count += 1 if priorities[subset.positions[index]] >= 1.0 - _TIE_MARGIN else 0
+    if has_hessian and solver.method == NEWTON_CD_GRAM and found_count == count:
+        for row in range(count):
+            for column in range(row + 1):
+                factor[row, column] = solver.hessian[indices[row], indices[column]]
+    else:
+        compute_hessian(problem, state, tied, factor)
+    return not factorize(factor, count, 1e-13) > _TIE_PIVOT
 
 
 def compute_direction(

@@ -5,8 +5,10 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+from scipy.linalg.blas import drot
+from scipy.linalg.lapack import dpotrs
 
-from .compilation import leaf, subroutine
+from .decorators import interpret_as, leaf, subroutine
 
 type Array = NDArray[Any]
 
@@ -20,12 +22,14 @@ def fill(vector: Array, value: float) -> None:
 
 
 @leaf
+@interpret_as(lambda source, target: np.copyto(target[: len(source)], source))
 def copy(source: Array, target: Array) -> None:
     for index in range(len(source)):
         target[index] = source[index]
 
 
 @leaf
+@interpret_as(lambda left, right: left @ right[: len(left)])
 def dot(left: Array, right: Array) -> float:
     total = 0.0
     for index in range(len(left)):
@@ -34,9 +38,20 @@ def dot(left: Array, right: Array) -> float:
 
 
 @leaf
+@interpret_as(lambda total, factor, vector: total.__iadd__(factor * vector[: len(total)]))
 def add_scaled(total: Array, factor: float, vector: Array) -> None:
     for index in range(len(total)):
         total[index] += factor * vector[index]
+
+
+@leaf
+@interpret_as(lambda *arguments: drot(*arguments, overwrite_x=True, overwrite_y=True))
+def rotate(left: Array, right: Array, cosine: float, sine: float) -> None:
+    """Apply a Givens rotation to two contiguous vectors, in place."""
+    for index in range(len(left)):
+        old_left = left[index]
+        left[index] = cosine * old_left + sine * right[index]
+        right[index] = cosine * right[index] - sine * old_left
 
 
 @subroutine
@@ -107,7 +122,15 @@ def factorize(matrix: Array, size: int, damping: float) -> float:
     return min_pivot
 
 
+def _solve_with_lapack(factor: Array, vector: Array) -> float:
+    solution = dpotrs(factor[: len(vector), : len(vector)].T, vector, lower=True)[0]
+    product = float(vector @ solution)
+    vector[:] = solution
+    return product
+
+
 @leaf
+@interpret_as(_solve_with_lapack)
 def solve(factor: Array, vector: Array) -> float:
     """Overwrite `vector` with inv(U.T @ U) @ vector, for the upper triangle U of `factor`.
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from .compilation import subroutine
+from .decorators import subroutine
 from .linalg import Array, copy, fill
 
 _ROW_ALIGNMENT = 8  # so that loops over the rows have no scalar remainder

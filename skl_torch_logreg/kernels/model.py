@@ -18,7 +18,7 @@ from .columns import (
     estimate_column_cost,
     multiply_columns,
 )
-from .compilation import leaf, subroutine
+from .decorators import leaf, subroutine
 from .gram import add_gram, estimate_gram_cost
 from .linalg import Array, allocate_square, copy, fill
 from .norms import Groups, compute_norm_value
@@ -186,6 +186,20 @@ def evaluate(problem: Problem, state: State, subset: Subset) -> tuple[float, flo
         position = subset.positions[index]
         penalty += 0.5 * problem.ridge[position] * state.params[position] * state.params[position]
     return loss + penalty, loss
+
+
+@leaf
+def damp_curvature(problem: Problem, state: State, damping: float) -> None:
+    """Mix the probabilities with uniform ones, as `objective.losses` does. `evaluate` undoes it."""
+    weights, output_count = problem.weights, len(state.logits)
+    for k in range(output_count):
+        probabilities, curvatures = state.probabilities[k], state.curvatures[k]
+        for i in range(len(weights)):
+            if output_count == 1:
+                curvatures[i] += weights[i] * damping
+            else:
+                probabilities[i] = (probabilities[i] + damping / output_count) / (1.0 + damping)
+                curvatures[i] = weights[i] * probabilities[i] * (1.0 - probabilities[i])
 
 
 @leaf

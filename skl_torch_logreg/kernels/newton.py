@@ -7,19 +7,20 @@ result. The model's Hessian is reused for as long as that is faster. Only the ga
 import math
 from typing import Any, NamedTuple
 
-from ..objective.formulas import VALUE_ERROR
+from ..objective.formulas import VALUE_ERROR, update_damping
 from ..objective.result import NEWTON_CD, NEWTON_CG, NEWTON_CHOLESKY
 from ..objective.tuning import TUNING
 from . import group_step, lasso_step, smooth_step
 from .certificate import compute_dual_point, compute_gap
-from .compilation import dispatch, leaf, subroutine
+from .decorators import dispatch, leaf, subroutine
 from .linalg import Array
-from .model import Problem, State, Subset, clear, correlate, evaluate, multiply
+from .model import Problem, State, Subset, clear, correlate, damp_curvature, evaluate, multiply
 from .norms import compute_norm_change
 from .working_set import update_working_set
 
 _FAR_DECREASE = TUNING.far_decrease
 _MAX_BACKTRACKS = 12
+_MAX_HESSIAN_REUSES = 15  # so that the iteration limit is not reached
 _MAX_PASSES_PER_ITERATION = 3  # a certificate without a direction, one with it, and the step
 
 
@@ -31,6 +32,7 @@ class Workspace(NamedTuple):
     full_gradient: Array  # the latest one that covers all the parameters
     changes: Array  # these two have an entry for each logit
     dual_residuals: Array
+    is_cancelled: Array  # of length one
 
 
 class Tolerances(NamedTuple):
@@ -45,6 +47,12 @@ def _keep_working_set(
     return subset, False
 
 
+def _report_no_ties(
+    solver: Any, problem: Problem, state: State, subset: Subset, has_hessian: bool, gradient: Array
+) -> bool:
+    return False
+
+
 def _dispatch_by_solver(smooth: Any, lasso: Any, group: Any) -> Any:
     solver_types = smooth_step.SmoothSolver, lasso_step.LassoSolver, group_step.GroupSolver
     return dispatch(lambda solver: solver_types.index(solver.instance_class), smooth, lasso, group)
@@ -54,6 +62,7 @@ _update = _dispatch_by_solver(smooth_step.update, lasso_step.update, group_step.
 _compute_direction = _dispatch_by_solver(
     smooth_step.compute_direction, lasso_step.compute_direction, group_step.compute_direction
 )
+has_ties = _dispatch_by_solver(_report_no_ties, lasso_step.has_ties, _report_no_ties)
 _update_working_set = _dispatch_by_solver(_keep_working_set, update_working_set, update_working_set)
 
 
@@ -85,9 +94,9 @@ def minimize(
     needs_full_gradient = not is_continuation
     has_hessian = is_continuation  # on the current working set
     needs_hessian, needs_selection, needs_step = False, True, False
-    previous_decrease = previous_estimate = 0.0
+    previous_decrease = previous_estimate = damping = 0.0
     for _ in range(_MAX_PASSES_PER_ITERATION * (len(values) + 1)):
-        if not math.isfinite(value):
+        if workspace.is_cancelled[0] or not math.isfinite(value):
             break
         if needs_full_gradient:
             correlate(problem, everything, state.residuals, params, gradient)
@@ -106,6 +115,8 @@ def minimize(
         is_promising = estimate <= target and stall_count == 0 and not needs_step
         uses_direction = always_uses_direction or not is_promising
         decrease = 0.0
+        if damping > 0.0:
+            damp_curvature(problem, state, damping)
         for _ in range(2 if uses_direction else 0):
             needs_hessian = needs_hessian or not has_hessian
             if needs_hessian:
@@ -113,14 +124,17 @@ def minimize(
             solver = _compute_direction(solver, problem, state, subset, value, direction)
             decrease = _compute_decrease(problem, state, subset, direction)
             rate = decrease / previous_decrease if previous_decrease > 0.0 else 0.0
+            reuse_count = min(solver.refresh_cost + 1, _MAX_HESSIAN_REUSES)
             # Keep an old Hessian if it is predicted to finish for less than a new one costs.
             if (
                 needs_hessian
                 or solver.method == NEWTON_CG
-                or decrease * rate ** (solver.refresh_cost + 1) <= polished * target / value
+                or decrease * rate**reuse_count <= polished * target / value
             ):
                 break
             needs_hessian = True
+        if damping > 0.0:
+            evaluate(problem, state, subset)
         contraction = min(estimate / previous_estimate, 1.0) if previous_estimate > 0.0 else 1.0
         is_near = decrease <= polished and estimate * contraction <= target
         if is_last or (is_near and not needs_step):
@@ -151,7 +165,10 @@ def minimize(
             value < previous_value * (1 - VALUE_ERROR) or decrease < previous_decrease / 2
         )
         stall_count = 0 if has_progressed or previous_decrease == 0.0 else stall_count + 1
-        is_far = relative_decrease > _FAR_DECREASE
+        is_far = relative_decrease > _FAR_DECREASE or damping > 0.0
+        if not is_smooth:
+            achieved_fraction = (previous_value - value) / (decrease / 2)
+            damping = update_damping(damping, achieved_fraction, relative_decrease / 2)
         needs_hessian = is_far or solver.refresh_cost <= 1.0
         needs_full_gradient = needs_selection = is_far or solver.method == NEWTON_CD
         previous_decrease, previous_estimate = decrease, estimate

@@ -11,17 +11,16 @@ import math
 from functools import partial
 from typing import Any
 
-import numba
 import numpy as np
 
 from ..objective.formulas import compute_dual_shrinkage, compute_fenchel_gap, compute_group_gap
 from . import scalar_math as xp
-from .compilation import dispatch, inlined
+from .decorators import dispatch, inlined
 from .linalg import Array
 
 type Groups = Any
 
-by_norm = partial(dispatch, lambda groups: 0 if isinstance(groups, numba.types.NoneType) else 1)
+by_norm = partial(dispatch, lambda groups: 0 if groups.name == "none" else 1)
 
 
 @inlined

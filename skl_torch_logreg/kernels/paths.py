@@ -14,14 +14,15 @@ groups
 prior : (output_count * width,), or empty
     The centre of the penalty. The solvers' parameters are the differences from it.
 settings
-    (has_intercept, is_float32, start_count, may_hand_over, and the relative, absolute and polish
-    tolerances). The first `start_count` points of each path start from what `params` holds, and
-    later ones by extrapolation.
+    (has_intercept, is_float32, start_count, may_hand_over, the relative, absolute and polish
+    tolerances, and `is_cancelled`). The first `start_count` points of each path start from what
+    `params` holds, and later ones by extrapolation. Another thread can set `is_cancelled[0]`.
 params : (problems, alphas, output_count, width)
-statistics : (problems, alphas, 3)
-    The iteration count, the index of the method, and the relative gap or infinity.
-losses : (problems, alphas or 1, max_iterations)
-    The objective per unit of weight after each iteration, at each alpha or at the last.
+statistics : (problems, alphas, 4)
+    The iteration count, the index of the method, the relative gap or infinity, and whether a lasso
+    may have other optima. That is tested only where it is nonzero on entry.
+losses : (problems, alphas, max_iterations)
+    The objective per unit of weight after each iteration.
 """
 
 import math
@@ -31,9 +32,10 @@ import numpy as np
 
 from ..objective.tuning import TUNING
 from . import scalar_math as xp
+from .bundles import Bundle
 from .columns import compute_column_moments
-from .compilation import kernel, leaf, subroutine
 from .continuation import run_stages
+from .decorators import leaf, subroutine
 from .diagonal import center_classes
 from .group_step import create_group_solver
 from .lasso_step import create_lasso_solver
@@ -49,13 +51,21 @@ from .model import (
     select_parameters,
     set_penalty,
 )
-from .newton import Tolerances, Workspace, minimize
+from .newton import Tolerances, Workspace, has_ties, minimize
 from .norms import Groups, project_onto_orthant
 from .smooth_step import create_smooth_solver
 
 # With terms this large, a logit's rounding error reaches 1e-9.
 _MAX_LOGIT_MAGNITUDE = 1e7
 _MAX_EXPLICIT_PARAMETERS = TUNING.max_kernel_parameters
+_MATRIX_TYPES = {
+    "dense": "Tuple((const(f8[::1]), i8, i8, i8))",
+    "sparse": "Tuple((Tuple((u4[::1], u4[::1], f8[::1])), f8[::1]))",
+}
+_SIGNATURE = (
+    "{}, const(i8[:, ::1]), const(f8[:, ::1]), f8[:, ::1], {}, f8[::1], const(f8[::1]), "
+    "Tuple((b1, b1, i8, b1, f8, f8, f8, b1[::1])), f8[:, :, ::1], f8[:, :, ::1], f8[:, :, ::1]"
+)
 
 
 @leaf
@@ -184,7 +194,7 @@ def _fit_path(
     all_losses: Array,
 ) -> None:
     columns, labels, weights = data
-    has_intercept, is_float32, start_count, _, relative, absolute, polish = settings
+    has_intercept, is_float32, start_count, _, relative, absolute, polish, is_cancelled = settings
     width, size = len(centers), path.shape[1]
     output_count, row_count = shape = size // width, len(labels)
     ridge, lasso, prior = np.empty(size), np.empty(size), np.empty(len(raw_prior))
@@ -206,7 +216,7 @@ def _fit_path(
     prior_magnitude = _compute_logit_magnitude(problem, prior, centers, total_weight)
     is_continuation = False
     for point in range(len(alphas)):
-        losses = all_losses[point % len(all_losses)]
+        losses = all_losses[point]
         set_penalty(problem, penalty, alphas[point], origin)
         if point == 0 or alphas[point] == 0.0:
             free = select_parameters(origin, 0.0, width)
@@ -227,7 +237,14 @@ def _fit_path(
         if (penalty[1, 0] == 0.0 or groups is not None) and point <= start_count:
             center_classes(everything, params)
         workspace = Workspace(
-            everything, free, direction, origin, full_gradient, changes, dual_residuals
+            everything,
+            free,
+            direction,
+            origin,
+            full_gradient,
+            changes,
+            dual_residuals,
+            is_cancelled,
         )
         if point == start_count == 0:
             solver = run_stages(groups, problem, state, workspace, solver, penalty, alphas[0])
@@ -243,6 +260,10 @@ def _fit_path(
         )
         magnitude = _compute_logit_magnitude(problem, params, centers, total_weight)
         gap = gap if magnitude + prior_magnitude < _MAX_LOGIT_MAGNITUDE else math.inf
+        if statistics[point, 3] != 0.0 and gap < math.inf:
+            statistics[point, 3] = has_ties(
+                solver, problem, state, subset, is_continuation, full_gradient
+            )
         copy(previous, before_previous)
         copy(params, previous)
         result = path[point]
@@ -264,8 +285,8 @@ def _fit_path(
         statistics[point, 2] = gap / value
 
 
-def _create_kernel(name: str, load: Any, create_solver: Any) -> Any:
-    """Each combination is compiled when it is first called, and cached under its `name`."""
+def _create_bundle(storage: str, penalty_type: str, seconds: float, create_solver: Any) -> Bundle:
+    load = load_dense if storage == "dense" else load_sparse
 
     def fit(
         X: Any,
@@ -280,11 +301,13 @@ def _create_kernel(name: str, load: Any, create_solver: Any) -> Any:
         statistics: Array,
         losses: Array,
     ) -> None:
-        has_intercept, _, _, may_hand_over, relative, _, _ = settings
+        has_intercept, _, _, may_hand_over, relative, _, _, is_cancelled = settings
         last = penalty.shape[1] - 1
         may_center = _has_free_intercept(has_intercept, penalty)
         centers = np.empty(last + 1)
         for index in range(len(params)):
+            if is_cancelled[0]:
+                return
             fill(centers, 1.0 if may_center else 0.0)
             centers[last] = 0.0
             own_labels, own_weights = labels[index % len(labels)], weights[index % len(weights)]
@@ -293,13 +316,20 @@ def _create_kernel(name: str, load: Any, create_solver: Any) -> Any:
             outputs = params[index], statistics[index], losses[index]
             _fit_path(data, centers, solver, penalty, groups, prior, alphas, settings, *outputs)
 
-    fit.__name__ = fit.__qualname__ = name
-    return kernel(fit)
+    fit.__name__ = fit.__qualname__ = f"fit_{storage}_{penalty_type}"
+    groups_type = "UniTuple(u4[::1], 2)" if penalty_type == "group" else "none"
+    bundle = Bundle(fit.__name__, seconds)
+    bundle.add_kernel(_SIGNATURE.format(_MATRIX_TYPES[storage], groups_type))(fit)
+    return bundle
 
 
-fit_dense_smooth = _create_kernel("fit_dense_smooth", load_dense, create_smooth_solver)
-fit_dense_lasso = _create_kernel("fit_dense_lasso", load_dense, create_lasso_solver)
-fit_dense_group = _create_kernel("fit_dense_group", load_dense, create_group_solver)
-fit_sparse_smooth = _create_kernel("fit_sparse_smooth", load_sparse, create_smooth_solver)
-fit_sparse_lasso = _create_kernel("fit_sparse_lasso", load_sparse, create_lasso_solver)
-fit_sparse_group = _create_kernel("fit_sparse_group", load_sparse, create_group_solver)
+_SOLVERS = {  # with the seconds that they take to compile
+    "smooth": (9, create_smooth_solver),
+    "lasso": (13, create_lasso_solver),
+    "group": (20, create_group_solver),
+}
+PATH_BUNDLES = {
+    (storage, penalty_type): _create_bundle(storage, penalty_type, *solver)
+    for storage in _MATRIX_TYPES
+    for penalty_type, solver in _SOLVERS.items()
+}

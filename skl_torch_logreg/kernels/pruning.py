@@ -2,13 +2,16 @@
 
 import numpy as np
 
-from .compilation import kernel
+from .bundles import Bundle
 from .linalg import Array
 
+PRUNING = Bundle("pruning", 2, (("f8",), ("f4",)))  # by the dtype of X
+_SELECTION = "{0}[:, ::1], f8, i8, i8[::1], i4[::1], {0}[::1]"
+_PRODUCT = "{{0}}[:, ::1], i8, i8, i8[::1], i4[::1], {0}[::1], {0}[:, ::1], {0}[:, ::1]"
 _MAX_DIFFUSED_PROBABILITY = 0.05  # larger probabilities are kept exactly, whatever the row's weight
 
 
-@kernel
+@PRUNING.add_kernel(_SELECTION.format("f8"), _SELECTION.format("f4"))
 def select_pairs(
     weighted: Array,
     threshold: float,
@@ -45,7 +48,7 @@ def select_pairs(
     return pair_count
 
 
-@kernel
+@PRUNING.add_kernel(_PRODUCT.format("f8"), _PRODUCT.format("f4"))
 def multiply_pairs(
     X: Array,
     row_start: int,

@@ -1,7 +1,7 @@
 """The array namespace of `objective.formulas`, for the scalars of a compiled loop.
 
 libm's functions are opaque calls. These are branch-free polynomials, so loops over them vectorise.
-Their relative error is a few units in the last place.
+Their relative error is at most about 1e-15 times the magnitude of the argument.
 """
 
 import math
@@ -10,7 +10,7 @@ import numpy as np
 
 from ..objective import formulas
 from ..objective.formulas import MIN_EXPONENT
-from .compilation import inlined
+from .decorators import inlined, interpret_as
 
 inf = math.inf
 copysign = math.copysign
@@ -50,6 +50,7 @@ def _evaluate_polynomial(coefficients: tuple[float, ...], x: float) -> float:
 
 
 @inlined
+@interpret_as(lambda x: np.exp(np.maximum(x, MIN_EXPONENT)))
 def exp(x: float) -> float:
     """For x <= 0. An x below `MIN_EXPONENT` counts as that."""
     x = MIN_EXPONENT if x < MIN_EXPONENT else x  # unlike max, this propagates NaN
@@ -59,6 +60,7 @@ def exp(x: float) -> float:
 
 
 @inlined
+@interpret_as(lambda x: np.log1p(x))
 def log1p(x: float) -> float:
     """For x >= 0, as k * log(2) + 2 * atanh((m - 1) / (m + 1)), where 1 + x = m * 2**k."""
     bits = np.float64((1.0 + x) * math.sqrt(2)).view(np.int64)

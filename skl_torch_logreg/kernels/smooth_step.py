@@ -12,7 +12,7 @@ import numpy as np
 
 from ..objective.result import NEWTON_CG, NEWTON_CHOLESKY
 from ..objective.tuning import TUNING
-from .compilation import leaf, subroutine
+from .decorators import leaf, subroutine
 from .diagonal import center_classes, compute_centered_diagonal, shift_gradient, shift_step
 from .linalg import TILE, Array, add_scaled, allocate_square, copy, dot, factorize, fill, solve
 from .model import (

@@ -1,5 +1,6 @@
 """Proximal mini-batch descent on CSR rows, at a cost proportional to their nonzeros."""
 
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -13,12 +14,13 @@ from .column_table import (
     LAST_STEP,
     SCALE,
     SECOND_MOMENT,
+    SPARSE_DESCENT,
     STEP_SIZE,
     UPDATE_COUNT,
     apply_penalty,
     get_penalty_step,
 )
-from .compilation import inlined, kernel, leaf
+from .decorators import inlined, leaf
 from .linalg import Array
 
 MIN_LEVEL_WIDTH = TUNING.min_level_width
@@ -43,6 +45,11 @@ class StepOptions(NamedTuple):
     damping: float  # added to the second moment; 0 selects plain gradient descent
     step_count: int  # before this call
     max_update_count: float  # limits the length of the running average; 0 disables it
+
+
+def request_kernels() -> None:
+    """No other code takes these steps, so they are compiled at once, or else interpreted."""
+    SPARSE_DESCENT.request(math.inf)
 
 
 @inlined
@@ -226,7 +233,11 @@ def _run_minibatch(
     return loss
 
 
-@kernel
+@SPARSE_DESCENT.add_kernel(
+    "f8[:, ::1], NamedTuple((f8[::1], u4[::1], i8[::1], i8[::1], f8[::1], f8[:, ::1]), SparseRows),"
+    "i8[::1], f8[::1], NamedTuple((i8, i8, f8, f8, f8, i8, f8), StepOptions), f8,"
+    "Tuple((f8[:, ::1], u4[::1], u4[::1]))"
+)
 def run_minibatches(
     table: Array,
     rows: SparseRows,

@@ -1,22 +1,29 @@
 """Passes over a range of rows of a CSR matrix, which need no stored transpose."""
 
+from itertools import product
+
 import numpy as np
 
+from .bundles import Bundle
 from .columns import dot_compressed
-from .compilation import kernel
 from .gram import CHUNK_ROWS
 from .linalg import Array
 
 type CsrArrays = tuple[Array, Array, Array]  # indptr, indices, values
 
+SPARSE_PRODUCTS = Bundle("sparse_products", 2, tuple(product(("f8", "f4"), ("u4", "u8"))))
+COMPRESSION = Bundle("compression", 2, (("f8",), ("f4",)))
+CSR_ROWS = "Tuple((const({1}[::1]), const({1}[::1]), const({0}[::1]))), i8, i8"
+_DENSE_ROWS = [f"{{0}}[{layout}], i8, i8, {{0}}[::1]" for layout in (":, ::1", "::1, :", ":, :")]
 
-@kernel
+
+@SPARSE_PRODUCTS.add_kernel(f"{CSR_ROWS}, f8[::1], f8[::1]")
 def multiply_vector(X: CsrArrays, row_start: int, row_stop: int, coef: Array, out: Array) -> None:
     for i in range(row_start, row_stop):
         out[i] = dot_compressed(X, i, coef)
 
 
-@kernel
+@SPARSE_PRODUCTS.add_kernel(f"{CSR_ROWS}, f8[::1], f8[::1]")
 def multiply_transposed(
     X: CsrArrays, row_start: int, row_stop: int, row_weights: Array, out: Array
 ) -> None:
@@ -27,7 +34,7 @@ def multiply_transposed(
             out[indices[entry]] += values[entry] * weight
 
 
-@kernel
+@SPARSE_PRODUCTS.add_kernel(f"{CSR_ROWS}, f8[:, ::1], f8[:, ::1]")
 def multiply_matrix(X: CsrArrays, row_start: int, row_stop: int, coef: Array, out: Array) -> None:
     """Unrolled by four entries, to reduce the loads and stores of each row of `out`."""
     indptr, indices, values = X
@@ -52,7 +59,7 @@ def multiply_matrix(X: CsrArrays, row_start: int, row_stop: int, coef: Array, ou
                 out_row[k] += a[k] * x_a
 
 
-@kernel
+@SPARSE_PRODUCTS.add_kernel(f"{CSR_ROWS}, f8[::1], f8[::1], f8[::1]")
 def multiply_gram(
     X: CsrArrays, row_start: int, row_stop: int, row_weights: Array, out: Array, vector: Array
 ) -> None:
@@ -67,7 +74,7 @@ def multiply_gram(
     out[len(out) - 1] += intercept_sum
 
 
-@kernel
+@SPARSE_PRODUCTS.add_kernel(f"{CSR_ROWS}, f8[::1], f8[:, ::1]")
 def add_moments(
     X: CsrArrays, row_start: int, row_stop: int, row_weights: Array, out: Array
 ) -> None:
@@ -80,7 +87,7 @@ def add_moments(
             out[column, 1] += weighted * values[entry]
 
 
-@kernel
+@SPARSE_PRODUCTS.add_kernel(f"{CSR_ROWS}, f8[::1], f8[:, ::1]")
 def add_half_gram(
     X: CsrArrays, row_start: int, row_stop: int, row_weights: Array, out: Array
 ) -> None:
@@ -97,7 +104,7 @@ def add_half_gram(
                 out_row[indices[other_entry]] += weighted * values[other_entry]
 
 
-@kernel
+@COMPRESSION.add_kernel(*(f"{rows}, i8[::1]" for rows in _DENSE_ROWS))
 def count_nonzero(X: Array, row_start: int, row_stop: int, center: Array, counts: Array) -> None:
     """Count each row's entries that differ from `center`, traversing X in memory order."""
     if X.strides[0] < X.strides[1]:
@@ -113,7 +120,7 @@ def count_nonzero(X: Array, row_start: int, row_stop: int, center: Array, counts
         counts[i] = count
 
 
-@kernel
+@COMPRESSION.add_kernel(*(f"{rows}, Tuple((i4[::1], i4[::1], {{0}}[::1]))" for rows in _DENSE_ROWS))
 def copy_nonzero(X: Array, row_start: int, row_stop: int, center: Array, out: CsrArrays) -> None:
     """Column-major rows are first gathered a tile at a time, so that memory is read in order."""
     indptr, indices, values = out

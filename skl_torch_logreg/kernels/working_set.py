@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from ..objective.tuning import TUNING
-from .compilation import leaf
+from .decorators import leaf
 from .linalg import Array
 from .model import Problem, Subset, select_parameters
 from .norms import compute_priorities

@@ -38,6 +38,17 @@ def compute_binary_loss(xp: Any, error_logit: Values) -> tuple[Values, Values]:
     return xp.softplus(error_logit), xp.sigmoid(error_logit)
 
 
+def update_damping(damping: float, achieved_fraction: float, relative_decrease: float) -> float:
+    """The Levenberg-Marquardt term that a proximal Newton step adds to each row's curvature.
+
+    Saturated rows have almost none, so a step from a poor start, such as a prior, is far too long.
+    The last step achieved this fraction of its model's decrease, which is relative to the value.
+    """
+    if achieved_fraction < 0.1 < relative_decrease:
+        return min(max(10 * damping, 0.01), 0.3)
+    return damping / 3 if damping > 1e-3 else 0.0
+
+
 def compute_binary_curvature(xp: Any, logit: Values) -> Values:
     """p * (1 - p), computed from min(p, 1 - p) for accuracy in both tails."""
     min_probability = xp.sigmoid(xp.copysign(logit, -1.0))

@@ -13,7 +13,6 @@ class Tuning:
     repeated_work_factor: float = 4.0  # on `max_kernel_work`, for a batch, a path or a lasso
     max_kernel_parameters: int = 3000  # in an explicit Hessian of a working set
     max_hessian_passes: float = 1000.0  # a multinomial lasso with a costlier one moves to torch
-    fits_before_compiling: int = 25  # single fits in a process with an empty cache
     max_densified_entries: int = 300_000  # a sparse X up to this size takes the dense kernel
     row_space_rows_per_output: int = 150  # up to which X @ X.T costs less than it saves
     task_entries: int = 2**20  # of X, over the problems of one task on the thread pool
@@ -30,6 +29,11 @@ class Tuning:
     max_cg_iterations: int = 100
     max_sweeps: int = 60  # of coordinate descent, in succession
     max_rounds: int = 30  # of first-order steps and Newton steps on the free set, for one direction
+
+    # A lasso with many optima
+    max_tied_parameters: int = 1000  # with more, the solver's own optimum is kept
+    tie_margin: float = 0.02  # of abs(gradient) / lasso around one, for a parameter to be tied
+    tie_pivot: float = 1e-9  # a smaller relative pivot of a Gram matrix is a linear dependence
 
     # Mini-batches
     min_level_width: float = 1e-3  # between an ordinal model's thresholds

@@ -9,8 +9,8 @@ import torch
 from scipy.sparse import csr_array
 from torch import Tensor
 
-from ..kernels import dense_products, sparse_products
-from ..kernels.binary_gradient import evaluate_rows
+from ..kernels import binary_gradient, dense_products, sparse_products
+from ..kernels.bundles import Bundle
 from ..kernels.gram import CHUNK_ROWS
 from ..kernels.linalg import TILE, Array
 from ..objective.losses import BinaryLoss
@@ -18,6 +18,14 @@ from .design import Design
 from .threads import MIN_ENTRIES_PER_THREAD, map_ranges
 
 _TILE_BYTES = 2**18  # of X, which stay in a core's own cache between the two products
+_SAVED_SECONDS_PER_ENTRY = 4e-10  # in a pass over a dense X
+
+
+def request_kernels(bundle: Bundle, entry_count: int, values: Any, indices: Any = None) -> bool:
+    """Whether `bundle` is ready for the dtypes of `values` and of any sparse `indices`."""
+    index_types = () if indices is None else (f"u{indices.itemsize}",)
+    saved_seconds = _SAVED_SECONDS_PER_ENTRY * entry_count
+    return bundle.request_or_record(saved_seconds, f"f{values.dtype.itemsize}", *index_types)
 
 
 def _run_over_rows(
@@ -53,6 +61,9 @@ def evaluate_binary(design: Design, loss: BinaryLoss, params: Tensor) -> tuple[T
     weights = np.empty(0) if loss.weights is None else loss.weights.contiguous().numpy()
     targets = loss.signs.numpy().ravel(), weights
     per_row = np.empty((2, statistics.n_rows))
+    evaluate_rows = (
+        binary_gradient.evaluate_sparse if statistics.is_sparse else binary_gradient.evaluate_dense
+    )
 
     def add_rows(start: int, stop: int, out: Array) -> None:
         gradient = out[None, :width]
@@ -152,7 +163,7 @@ def compute_gram(X: csr_array, weights: Tensor) -> Tensor:
 def convert_dense_to_csr(X: Tensor, center: Tensor, max_entries: float) -> csr_array | None:
     """X - center as CSR, or None if it has more than `max_entries` nonzeros."""
     values, counts = X.numpy(), np.zeros(len(X) + 1, np.int64)
-    common = values, len(X), X.numel(), center.numpy()
+    common = values, len(X), X.numel(), center.contiguous().numpy()
     _run_over_rows(sparse_products.count_nonzero, *common, counts[1:])
     if counts.sum() > max_entries:
         return None

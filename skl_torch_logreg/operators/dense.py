@@ -1,7 +1,5 @@
 """Dense feature matrices, read in place."""
 
-__lazy_modules__ = [__package__]  # `compiled` imports numba, which small fits never need
-
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
@@ -10,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from ..kernels.dense_products import DENSE_PRODUCTS
 from . import compiled
 from .design import Design, MatrixStatistics
 from .half_precision import SplitProducts, split_into_bfloat16
@@ -117,10 +116,16 @@ class DenseDesign(Design):
         values = (self.to_dense(torch.float64) - mean).mul_(scale)
         return type(self)(values.to(dtype).contiguous(), self.device)
 
+    def request_kernels(self) -> bool:
+        values = self.values
+        if not (self.uses_kernels and self._is_materialized()):
+            return False
+        is_float = values.dtype in (torch.float32, torch.float64)
+        is_compatible = is_float and 1 in values.stride() and 0 not in self.shape
+        return is_compatible and compiled.request_kernels(DENSE_PRODUCTS, values.numel(), values)
+
     def get_kernel_matrix(self) -> Any:
         values = self.values
-        if not self._is_kernel_compatible():
-            return None
         (row_count, column_count), is_row_major = values.shape, values.stride(1) == 1
         span = (row_count - 1) * values.stride(0) + (column_count - 1) * values.stride(1) + 1
         flat = values.as_strided((span,), (1,)).numpy()
@@ -137,8 +142,8 @@ class DenseDesign(Design):
             return SplitProducts(
                 split_into_bfloat16(self.values if is_half else self.to_dense(dtype))
             )
-        is_readable = dtype == torch.float64 and self._is_kernel_compatible()
-        if is_readable or (self._is_materialized() and self.values.dtype == dtype):
+        is_ready = self._is_materialized() and self.values.dtype == dtype
+        if is_ready or (dtype == torch.float64 and self.request_kernels()):
             return self
         return self._wrap_values(self.to_dense(dtype))
 
@@ -157,7 +162,7 @@ class DenseDesign(Design):
 
     def compute_grams(self, weights: Tensor) -> Tensor:
         is_narrow = weights.shape[1] == 1 and self.shape[1] <= _KERNEL_MAX_GRAM_COLUMNS
-        if is_narrow and self._is_kernel_compatible():
+        if is_narrow and self.request_kernels():
             gram: Tensor = compiled.compute_dense_gram(self.values, weights)
             return gram[None]
         return super().compute_grams(weights)
@@ -166,14 +171,9 @@ class DenseDesign(Design):
         is_view = self.center is not None or self.column_indices is not None
         return not is_view and self.values.device == self.device
 
-    def _is_kernel_compatible(self) -> bool:
-        is_float = self.values.dtype in (torch.float32, torch.float64)
-        has_vectors = 1 in self.values.stride() and 0 not in self.shape
-        return self.uses_kernels and is_float and has_vectors and self._is_materialized()
-
     def _uses_kernel(self, operand: Tensor) -> bool:
         is_thin = operand.dtype == torch.float64 and operand.shape[1] <= _KERNEL_MAX_OUTPUTS
-        return is_thin and self._is_kernel_compatible()
+        return is_thin and self.request_kernels()
 
 
 class ExtendedDesign(DenseDesign):

@@ -123,9 +123,13 @@ class Design(Operator):
             for start in range(0, self.shape[0], minibatch_size)
         ]
 
+    def request_kernels(self) -> bool:
+        """Whether the compiled products apply and are ready, for one pass over the matrix."""
+        return False
+
     def get_kernel_matrix(self) -> Any:
-        """The matrix as the compiled products read it, or None if they do not apply."""
-        return None
+        """The matrix as the compiled products read it."""
+        raise NotImplementedError
 
     def get_row_major_values(self) -> Tensor | None:
         """The matrix itself, if it is dense and row-major, and the kernels can read it."""

@@ -1,7 +1,5 @@
 """Conversion of the user's matrix to a `Design`. Only small matrices are copied."""
 
-__lazy_modules__ = [__package__]  # `compiled` imports numba, which small fits never need
-
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
@@ -11,6 +9,7 @@ from numpy.typing import NDArray
 from scipy.sparse import csr_array, vstack
 from torch import Tensor
 
+from ..kernels.sparse_products import COMPRESSION
 from . import compiled
 from .dense import DenseDesign
 from .design import Design
@@ -36,12 +35,13 @@ _GPU_BYTES_PER_SPARSE_ENTRY = 52  # X and its transpose in two dtypes, and the s
 _BYTES_PER_ROW = 48  # label, sample weight and sampling temporaries
 BYTES_PER_PARAMETER = 160  # the solvers hold about twenty float64 vectors
 _SAMPLE_ROWS = 32
+_PASSES_PER_FIT = 20
 _MAX_CONSTANT_OFFSET = 1e3
 
 
 def is_dense(X: Any) -> "TypeIs[Tensor]":
     """Whether X is a tensor, or `RowShards`, which has the same size attributes."""
-    return isinstance(X, Tensor | RowShards)
+    return isinstance(X, (RowShards, Tensor))
 
 
 def has_low_precision(X: Matrix) -> bool:
@@ -124,7 +124,7 @@ def find_modes(X: Matrix, center: Tensor | None) -> Tensor | None:
 
 
 def compress_to_csr(X: Matrix, center: Tensor | None = None) -> csr_array | None:
-    """`X - center` as CSR, if X is large and dense and that is mostly zeros."""
+    """`X - center` as CSR, if X is large and dense, that is mostly zeros, and a kernel is ready."""
     if not _is_compression_candidate(X):
         return None
     center = (
@@ -132,7 +132,8 @@ def compress_to_csr(X: Matrix, center: Tensor | None = None) -> csr_array | None
         if center is None
         else center.to(X.dtype)
     )
-    if not _is_sample_sparse(X, center):
+    saved_work = _PASSES_PER_FIT * X.numel()
+    if not (_is_sample_sparse(X, center) and compiled.request_kernels(COMPRESSION, saved_work, X)):
         return None
     remaining_entries, blocks = _compute_max_compressed_entries(X), []
     for part in X.parts if isinstance(X, RowShards) else [X]:

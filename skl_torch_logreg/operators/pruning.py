@@ -47,12 +47,11 @@ class PrunedCurvature:
     def multiply_hessian(self, X: Tensor, coefficient_matrix: Tensor) -> Tensor:
         """The Hessian times `coefficient_matrix`, which has a row for each column of [X, 1]."""
         rows, class_coef = X.numpy(), coefficient_matrix.T.contiguous().numpy()
+        pairs = self.indptr, self.classes, self.weights.astype(class_coef.dtype, copy=False)
 
         def process_rows(row_start: int, row_stop: int) -> Array:
             out = np.zeros_like(class_coef)
-            multiply_pairs(
-                rows, row_start, row_stop, self.indptr, self.classes, self.weights, class_coef, out
-            )
+            multiply_pairs(rows, row_start, row_stop, *pairs, class_coef, out)
             return out
 
         partial_sums = map_ranges(process_rows, len(rows), len(self.classes) * rows.shape[1])

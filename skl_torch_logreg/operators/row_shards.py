@@ -169,9 +169,6 @@ class ShardedDesign(DenseDesign):
     def _is_materialized(self) -> bool:
         return False
 
-    def _is_kernel_compatible(self) -> bool:
-        return False
-
 
 class AlignedShard(Shard):
     """A `Shard` whose blocks end where large row shards do, so that those are read in place."""

@@ -1,7 +1,5 @@
 """The chain rule over one design and one loss. A shard returns no per-row arrays."""
 
-__lazy_modules__ = [__package__]  # `compiled` imports numba, which small fits never need
-
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -10,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..kernels.pruning import PRUNING
 from ..objective.curvature import BinaryCurvature, Curvature, MultinomialCurvature
 from ..objective.layout import Layout
 from ..objective.losses import BinaryLoss, Loss
@@ -18,6 +17,7 @@ from .dense import ExtendedDesign
 from .design import Design
 from .hardware import get_scratch_entry_count
 from .hessian import assemble_hessian
+from .pruning import PrunedCurvature
 from .sampling import sample_distinct_indices
 from .tensors import MAX_COPIED_ENTRIES, MIN_FLOAT32_WORK, Summable, split_range, sum_results
 
@@ -92,7 +92,7 @@ class Block:
         design, loss = self.design.load(self.loss.dtype), self.loss
         is_plain = loss.offsets is None and loss.off_label_mass is None and point.params.ndim == 1
         is_fusable = is_plain and loss.dtype == torch.float64
-        if is_fusable and isinstance(loss, BinaryLoss) and design.get_kernel_matrix() is not None:
+        if is_fusable and isinstance(loss, BinaryLoss) and design.request_kernels():
             logits, value, gradient = compiled.evaluate_binary(design, loss, point.params)
             if self.caches_logits:
                 point.cache[self, "logits"] = logits
@@ -116,12 +116,13 @@ class Block:
         ):
             return product
         design = self.design.load(vector.dtype)
-        curvature = point.cache.get((self, vector.dtype))
+        curvature = point.cache.get(key := (self, vector.dtype, point.min_curvature))
         if curvature is None:
             loss = replace(self.loss, dtype=vector.dtype)
-            curvature = loss.compute_curvature(self.compute_logits(point).to(vector.dtype))
+            logits = self.compute_logits(point).to(vector.dtype)
+            curvature = loss.compute_curvature(logits, point.min_curvature)
             if self.caches_logits:
-                point.cache[self, vector.dtype] = curvature
+                point.cache[key] = curvature
         if isinstance(curvature, BinaryCurvature) and self.layout.n_intercepts:
             return design.multiply_gram(curvature.values, vector.to(design.device))
         return self.backward(design, curvature.multiply(self.forward(design, vector)))
@@ -133,11 +134,10 @@ class Block:
             rows is None
             or layout.n_outputs == 1
             or rows.numel() * layout.n_outputs < MIN_FLOAT32_WORK
+            or not compiled.request_kernels(PRUNING, rows.numel() * layout.n_outputs // 20, rows)
         ):
             return None
         if (self, "pairs") not in point.cache:
-            from .pruning import PrunedCurvature  # numba is slow to import
-
             curvature = self.compute_curvature(point)
             assert isinstance(curvature, MultinomialCurvature)
             max_pair_count = int(

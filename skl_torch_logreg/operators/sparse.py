@@ -1,7 +1,5 @@
 """Sparse feature matrices."""
 
-__lazy_modules__ = [__package__]  # `compiled` imports numba, which small fits never need
-
 import warnings
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -13,6 +11,7 @@ from scipy.sparse import csr_array, hstack
 from torch import Tensor
 from torch.nn.functional import embedding_bag
 
+from ..kernels.sparse_products import SPARSE_PRODUCTS
 from ..lazy_imports import to_host
 from . import compiled
 from .design import Design, MatrixStatistics
@@ -97,13 +96,21 @@ class SparseDesign(Design):
         pattern = self.matrix.indices, self.matrix.indptr
         return replace(self, matrix=csr_array((values, *pattern), self.shape))
 
+    def request_kernels(self) -> bool:
+        return self.uses_kernels and self._request_products(2 * self.matrix.nnz)
+
+    def _request_products(self, work: int) -> bool:
+        return compiled.request_kernels(
+            SPARSE_PRODUCTS, work, self.matrix.data, self.matrix.indices
+        )
+
     def get_kernel_matrix(self) -> Any:
-        return compiled.get_csr_arrays(self.matrix) if self.uses_kernels else None
+        return compiled.get_csr_arrays(self.matrix)
 
     def multiply(self, coef: Tensor) -> Tensor:
-        if self.uses_kernels and coef.dtype == torch.float64:
+        if coef.dtype == torch.float64 and self.request_kernels():
             return compiled.multiply_sparse(self.matrix, coef)
-        if self.uses_kernels:
+        if self.uses_kernels and coef.dtype == torch.float32:
             # A weighted embedding_bag computes the same product, and is better optimised.
             X = self._get_csr_tensor(coef.dtype)
             return embedding_bag(
@@ -144,13 +151,15 @@ class SparseDesign(Design):
         else:
             dense_time, sparse_time = self.statistics.estimate_gram_row_times(n_columns)
             is_kernel_faster = sparse_time < dense_time
-        if not (is_kernel_faster and (self.uses_kernels or n_rows * n_columns * n_columns > 1e8)):
+        work = n_rows * n_columns * n_columns
+        is_large = self.uses_kernels or work > 1e8
+        if not (is_kernel_faster and is_large and self._request_products(work // 10)):
             return super().compute_grams(weights)
         grams = [compiled.compute_gram(self.matrix, column) for column in weights.double().cpu().T]
         return torch.stack(grams).to(self.device)
 
     def _uses_kernel(self, operand: Tensor) -> bool:
-        return self.uses_kernels and operand.shape[1] == 1 and operand.dtype == torch.float64
+        return operand.shape[1] == 1 and operand.dtype == torch.float64 and self.request_kernels()
 
     @cached_property
     def transposed(self) -> Self:

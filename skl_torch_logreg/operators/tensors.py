@@ -1,5 +1,6 @@
 """Tensor utilities."""
 
+import warnings
 from collections.abc import Iterable, Iterator
 from functools import reduce
 from types import SimpleNamespace
@@ -11,6 +12,11 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 Summable = TypeVar("Summable", bound=Tensor | tuple[Tensor, ...])
+
+# scikit-learn sends the warning filters to its workers, which would import torch for this class.
+if _filters := [entry for entry in warnings.filters if entry[2].__name__ == "TracerWarning"]:
+    warnings.filters.remove(_filters[-1])  # type: ignore[attr-defined]
+    warnings.filterwarnings("ignore", "(?s).*trace", module="torch.(?!jit)")
 
 # On x86, oneDNN multiplies float32 matrices up to four times as fast as torch's BLAS does.
 _HAS_ONEDNN = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() in (

@@ -36,6 +36,18 @@ def run_tasks[Result](calls: Sequence[Callable[[], Result]], thread_count: int) 
         return list(pool.map(lambda call: call(), calls))
 
 
+def run_interruptibly(call: Callable[[], Any], cancel: Callable[[], Any]) -> None:
+    """Wait for `call` on another thread, since a kernel on the main one would delay Ctrl-C."""
+    pool = ThreadPoolExecutor(1)
+    try:
+        pool.submit(call).result()
+    except BaseException:
+        cancel()
+        raise
+    finally:
+        pool.shutdown(wait=False)
+
+
 def map_ranges[Result](
     task: Callable[[int, int], Result], length: int, entry_count: int
 ) -> list[Result]:

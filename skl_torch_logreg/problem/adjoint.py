@@ -26,9 +26,8 @@ from ..solvers.hessian_system import solve_hessian_system
 from ..solvers.objective import Objective
 from ..solvers.precision import MIN_FLOAT32_GAP
 from ..solvers.small_hessian_systems import SmallHessianSystems
-from .batch import ProblemBatch
-from .dataset import LocalDataset
 from .penalties import ParameterBroadcaster, create_penalty
+from .problem_set import ProblemSet
 from .spec import ModelSpecification
 from .training_set import TrainingSet
 
@@ -44,7 +43,7 @@ CPU_CHUNK_ENTRIES = 2**19  # of a temporary that should stay in cache
 
 @dataclass
 class AdjointSystem:
-    batch: ProblemBatch
+    batch: ProblemSet
     spec: ModelSpecification
     tolerance: Tolerance
     params: Tensor
@@ -157,7 +156,7 @@ class AdjointSystem:
     ) -> tuple[Tensor, NDArray[Any]]:
         """Solve each system that has not converged on its own `TrainingSet`, in place."""
         for index in np.flatnonzero(~has_converged).tolist():
-            training_set = TrainingSet(get_dataset(self.batch, index), self.spec, self.rhs.device)
+            training_set = TrainingSet(*self.batch.get_problem(index, self.spec), self.rhs.device)
             layout, center = training_set.data.layout, training_set.data.center
             centering = Centering(layout, None if center is None else center[:, None])
             flat_solution, has_converged[index] = solve_hessian_system(
@@ -174,19 +173,9 @@ class AdjointSystem:
         return solution, has_converged
 
 
-def create_loss(batch: ProblemBatch, device: torch.device) -> Loss:
+def create_loss(batch: ProblemSet, device: torch.device) -> Loss:
     """The float64 loss of `batch`, with a problem axis."""
     labels = as_tensor(batch.labels).to(device).expand(batch.count, -1)
     weights = None if batch.weights is None else as_tensor(batch.weights).to(device)
     loss_type = BinaryLoss if batch.class_count == 2 else MultinomialLoss
     return loss_type(labels, weights, batch.class_count)
-
-
-def get_dataset(batch: ProblemBatch, index: int) -> LocalDataset:
-    """One problem of a batch whose weights, if any, have a row for each problem."""
-    return LocalDataset(
-        batch.X if batch.is_shared else batch.X[index],
-        batch.labels[index % len(batch.labels)],
-        None if batch.weights is None else batch.weights[index],
-        np.arange(batch.class_count),
-    )

@@ -1,10 +1,9 @@
-"""Choosing an executor for a batch of problems, and running it."""
+"""Choosing an executor for a set of problems, and running a batch executor."""
 
 import logging
 import math
 from collections.abc import Callable
 from dataclasses import replace
-from enum import Enum
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -13,33 +12,29 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from ..kernels.bundles import Bundle
 from ..lazy_imports import to_host
 from ..objective.tuning import TUNING
+from ..operators.placement import is_dense
+from ..operators.row_shards import RowShards
 from ..operators.row_space import compute_dual_coef, factorize_rows
-from ..operators.tensors import MAX_COPIED_ENTRIES
+from ..operators.tensors import MAX_COPIED_ENTRIES, MAX_SCRATCH_ENTRIES
 from ..operators.threads import limit_threads
+from ..options import Executor, get_options
 from ..solvers.certifier import add_rounding_margin
-from .batch import BatchResult, ProblemBatch
-from .devices import disable_autocast
-from .features import has_finite_sum
-from .kernel_executor import (
-    get_kernel_name,
-    is_worth_compiling,
-    solve_with_kernel,
-    uses_dense_kernel,
-)
+from .devices import CPU, disable_autocast
+from .features import is_dask
+from .kernel_executor import get_bundle, solve_with_kernel, uses_dense_kernel
 from .principal_axes import compute_path_starts, is_worth_rotating
+from .problem_set import BatchResult, ProblemSet
+from .solve_options import SolveOptions
 from .spec import ModelSpecification, create_tolerance
+from .starts import Starts, stack_starts
 from .torch_executor import solve_with_torch
 
 _LOGGER = logging.getLogger(__name__)
+_SAVED_FRACTION = 0.8  # of the time on torch, where a kernel is the fastest executor
 _FLOAT32_EPSILON = float(np.finfo(np.float32).eps)
-
-
-class Executor(Enum):
-    KERNEL = "kernel"
-    TORCH_BATCH = "torch, with a problem axis"
-    TORCH = "torch, one fit at a time"
 
 
 class Shape(NamedTuple):
@@ -52,17 +47,95 @@ class Shape(NamedTuple):
     is_shared: bool
 
 
+class Plan(NamedTuple):
+    executor: Executor
+    uses_row_space: bool = False
+    missing_bundle: Bundle | None = None  # which would be faster if it were compiled
+
+    def record_torch_time(self, seconds: float) -> None:
+        if self.missing_bundle is not None:
+            self.missing_bundle.record_lost_time(_SAVED_FRACTION * seconds)
+
+    def request_kernel(self, remaining_seconds: float) -> bool:
+        """Whether the missing kernel has become ready, for fits with this time left on torch."""
+        bundle, saved_seconds = self.missing_bundle, _SAVED_FRACTION * remaining_seconds
+        return bundle is not None and saved_seconds > 0 and bundle.request(saved_seconds)
+
+
+def create_plan(
+    problems: ProblemSet,
+    spec: ModelSpecification,
+    alphas: NDArray[Any],
+    options: SolveOptions,
+    has_starts: bool,
+) -> Plan:
+    if not _supports_batch_executors(problems, spec, options):
+        return Plan(Executor.TORCH)
+    shape = _get_shape(problems, spec, alphas)
+    is_plain_ridge = spec.is_ridge and spec.prior_coef is None and alphas.all()
+    uses_row_space = bool(is_plain_ridge and not has_starts and _is_wide(shape))
+    if uses_row_space:
+        shape = shape._replace(feature_count=shape.row_count)
+    plan = Plan(
+        get_options().executor or select_executor(shape, spec, options.device), uses_row_space
+    )
+    if plan.executor is Executor.KERNEL:
+        bundle = get_bundle(spec, uses_dense_kernel(problems.X))
+        if not bundle.request(0.0):
+            plan = Plan(_select_torch_executor(shape, spec), uses_row_space, bundle)
+    _LOGGER.debug("%s runs on %s", shape, plan.executor.value)
+    return plan
+
+
+def prefers_kernel(problems: ProblemSet, spec: ModelSpecification, alphas: NDArray[Any]) -> bool:
+    executor = select_executor(_get_shape(problems, spec, alphas), spec, CPU)
+    return executor is Executor.KERNEL and not spec.requires_single_fit
+
+
+def _get_shape(problems: ProblemSet, spec: ModelSpecification, alphas: NDArray[Any]) -> Shape:
+    X, proportions = problems.X, problems.proportions
+    return Shape(
+        problems.count,
+        len(alphas),
+        X.shape[-2] if proportions is None else int(np.count_nonzero(proportions)),
+        X.shape[-1],
+        problems.get_layout(spec).n_outputs,
+        None if is_dense(X) else X.nnz,
+        problems.is_shared,
+    )
+
+
+def _supports_batch_executors(
+    problems: ProblemSet, spec: ModelSpecification, options: SolveOptions
+) -> bool:
+    """The torch solver also reports the errors in a problem."""
+    X = problems.X
+    if spec.requires_single_fit or not options.max_iter or is_dask(X):
+        return False
+    if isinstance(X, RowShards):  # the kernels work on a contiguous copy of any X
+        max_entry_count = MAX_SCRATCH_ENTRIES if spec.is_ridge else MAX_COPIED_ENTRIES
+        if options.device != CPU or X.numel() > max_entry_count:
+            return False
+    output_count = problems.get_layout(spec).n_outputs
+    is_valid_prior = spec.prior_coef is None or len(spec.prior_coef) == output_count
+    return problems.class_count >= 2 and is_valid_prior
+
+
+def _has_problem_axis(shape: Shape, spec: ModelSpecification) -> bool:
+    return shape.problem_count > 1 and spec.is_ridge and spec.prior_coef is None
+
+
+def _select_torch_executor(shape: Shape, spec: ModelSpecification) -> Executor:
+    # A large multinomial fit saturates a GPU alone, and several would only take more memory.
+    entry_count = shape.row_count * shape.feature_count * shape.output_count
+    is_small = shape.output_count == 1 or entry_count <= MAX_COPIED_ENTRIES
+    return Executor.TORCH_BATCH if is_small and _has_problem_axis(shape, spec) else Executor.TORCH
+
+
 def select_executor(shape: Shape, spec: ModelSpecification, device: torch.device) -> Executor:
-    if spec.requires_single_fit:
-        return Executor.TORCH
-    has_problem_axis = shape.problem_count > 1 and spec.is_ridge and spec.prior_coef is None
+    """The fastest executor, if every kernel is compiled."""
     if device.type != "cpu":
-        # A large multinomial fit saturates a GPU alone, and several would only take more memory.
-        entry_count = shape.row_count * shape.feature_count * shape.output_count
-        is_faster = has_problem_axis and (
-            shape.output_count == 1 or entry_count <= MAX_COPIED_ENTRIES
-        )
-        return Executor.TORCH_BATCH if is_faster else Executor.TORCH
+        return _select_torch_executor(shape, spec)
     entry_count = shape.row_count * shape.feature_count
     can_copy = shape.nonzero_count is not None or entry_count <= MAX_COPIED_ENTRIES
     if shape.nonzero_count is not None:
@@ -71,7 +144,7 @@ def select_executor(shape: Shape, spec: ModelSpecification, device: torch.device
     work = entry_count * shape.output_count + parameter_count
     can_copy &= parameter_count <= MAX_COPIED_ENTRIES // 4
     is_repeated = shape.problem_count * shape.alpha_count > 1
-    # These take many short steps, each of which is slow to interpret.
+    # Interpreter overhead dominates paths, lasso fits and multinomial fits.
     is_iterative = is_repeated or spec.l1_ratio > 0 or shape.output_count > 1
     max_work = TUNING.max_kernel_work * (TUNING.repeated_work_factor if is_iterative else 1)
     if spec.l1_ratio:
@@ -87,64 +160,33 @@ def select_executor(shape: Shape, spec: ModelSpecification, device: torch.device
     if spec.has_free_coefs:
         work = max(work, shape.row_count * parameter_count**2 // 100)
     # One matrix product serves many binary problems much faster than a kernel serves each.
-    shares_products = has_problem_axis and shape.is_shared and shape.output_count == 1
+    shares_products = _has_problem_axis(shape, spec) and shape.is_shared and shape.output_count == 1
     if shares_products and work * min(shape.problem_count, 40) > 10 * TUNING.max_kernel_work:
         return Executor.TORCH_BATCH
     return Executor.KERNEL if can_copy and work <= max_work else Executor.TORCH
 
 
 def solve_batch(
-    batch: ProblemBatch,
+    plan: Plan,
+    batch: ProblemSet,
     spec: ModelSpecification,
     alphas: NDArray[Any],
-    device: torch.device,
-    max_iter: int,
-    starts: NDArray[Any] | None = None,
-    records_all_losses: bool = False,
+    options: SolveOptions,
+    initial_models: Starts,
 ) -> BatchResult | None:
-    """Solve each problem along `alphas`, or return None if single torch fits would be faster.
-
-    A fit whose gap is NaN has to be continued by a single torch fit. `starts` is laid out like
-    `BatchResult.params`, and may cover only the first alphas. Without `records_all_losses`, the
-    losses are valid only at the last alpha.
-    """
-    X, layout = batch.X, batch.get_layout(spec)
-    if batch.class_count < 2 or max_iter == 0:
+    """Run the batch executor of `plan`, if it has one. An uncertified fit has a NaN gap."""
+    if plan.executor is Executor.TORCH:
         return None
-    if spec.prior_coef is not None and len(spec.prior_coef) != layout.n_outputs:
-        return None  # a single fit reports the error
-    row_count, feature_count = X.shape[-2:]
-    nonzero_count = None if isinstance(X, Tensor) else X.nnz
-    if batch.proportions is not None:
-        row_count = int(np.count_nonzero(batch.proportions))
-    shape = Shape(
-        batch.count,
-        len(alphas),
-        row_count,
-        feature_count,
-        layout.n_outputs,
-        nonzero_count,
-        X.ndim == 2,
-    )
-    is_plain_ridge = spec.is_ridge and spec.prior_coef is None and alphas.all()
-    uses_row_space = is_plain_ridge and starts is None and _is_wide(shape)
-    executor = select_executor(
-        shape._replace(feature_count=row_count) if uses_row_space else shape, spec, device
-    )
-    if executor is Executor.KERNEL and batch.count * len(alphas) == 1:
-        name = get_kernel_name(spec, uses_dense_kernel(X))
-        executor = executor if is_worth_compiling(name) else Executor.TORCH
-    _LOGGER.debug("%s runs on %s", shape, executor.value)
-    if executor is Executor.TORCH:
+    if isinstance(batch.X, RowShards):
+        batch = replace(batch, X=batch.X.to(CPU))
+    if batch.weights is not None and not batch.is_finite:  # a kernel skips rows without weight
         return None
-    if batch.weights is not None and not has_finite_sum(X):  # a kernel skips rows without weight
-        return None
+    device, max_iter, uses_row_space = options.device, options.max_iter, plan.uses_row_space
+    layout, starts = batch.get_layout(spec), stack_starts(initial_models, spec.fit_intercept)
     is_float32 = batch.is_float32
     tolerance = create_tolerance(spec, layout, is_float32, 1.0)
-    solve: Callable[..., BatchResult] = partial(
-        solve_with_kernel, records_all_losses=records_all_losses
-    )
-    if executor is Executor.TORCH_BATCH:
+    solve: Callable[..., BatchResult] = solve_with_kernel
+    if plan.executor is Executor.TORCH_BATCH:
         solve = partial(_solve_in_inference_mode, device=device)
         is_cold = device.type == "cpu" and starts is None and not uses_row_space
         if is_cold and is_worth_rotating(batch, spec, alphas):
@@ -178,7 +220,7 @@ def _is_wide(shape: Shape) -> bool:
 
 def _solve_in_row_space(
     solve: Callable[..., BatchResult],
-    batch: ProblemBatch,
+    batch: ProblemSet,
     spec: ModelSpecification,
     alphas: NDArray[Any],
     tolerance: Any,
@@ -192,8 +234,8 @@ def _solve_in_row_space(
         scaled = X.to(device, torch.float64)
         scaled = scaled if scales is None else scaled * scales.to(device)
         factor = factorize_rows([scaled])
-    reduced_plan = replace(spec, penalty_factor=None)
-    reduced = solve(replace(batch, X=factor), reduced_plan, alphas, tolerance, max_iter, None)
+    reduced_spec = replace(spec, penalty_factor=None)
+    reduced = solve(replace(batch, X=factor), reduced_spec, alphas, tolerance, max_iter, None)
     with torch.inference_mode(), limit_threads(is_serial):
         params = torch.from_numpy(reduced.params).to(device)
         # A shared factor takes all the problems' coefficients as right-hand sides of one system.

@@ -28,7 +28,7 @@ def get_categorical_type(values: Any) -> CategoricalType | None:
 
     An unordered Arrow dictionary lists its levels in order of appearance, so they are sorted.
     """
-    if names := get_column_names(values):
+    if getattr(values, "ndim", 2) == 2 and (names := get_column_names(values)):
         values = values[names[0]]
     if (array := get_arrow_array(values)) is not None and hasattr(array.type, "ordered"):
         array = array.combine_chunks() if hasattr(array, "chunks") else array

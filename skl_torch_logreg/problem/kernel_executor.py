@@ -3,7 +3,6 @@
 import math
 from dataclasses import replace
 from functools import partial
-from itertools import count
 from typing import Any
 
 import numpy as np
@@ -11,7 +10,8 @@ import torch
 from numpy.typing import NDArray
 from scipy.sparse import csr_array, issparse, vstack
 
-from ..kernels.cache import is_cached
+from ..kernels.bundles import Bundle
+from ..kernels.paths import PATH_BUNDLES
 from ..lazy_imports import to_host
 from ..objective.layout import Layout
 from ..objective.result import KERNEL_METHODS
@@ -19,30 +19,21 @@ from ..objective.tolerance import Tolerance
 from ..objective.tuning import TUNING
 from ..operators.placement import compress_to_csr, find_modes, take_rows
 from ..operators.tensors import split_range
-from ..operators.threads import run_tasks
-from .batch import BatchResult, ProblemBatch
+from ..operators.threads import run_interruptibly, run_tasks
 from .penalties import compute_column_penalties
 from .prior import round_prior
+from .problem_set import BatchResult, ProblemSet
 from .spec import ModelSpecification
 
 _POLISH_TOLERANCE = 1e-20  # on the relative decrease, which leaves the coefficients ten digits
 _MAX_COPIED_BYTES = 2**27  # over the threads' dense copies of X, unless two of those exceed it
-
-_loaded_kernels: set[str] = set()
-_deferred_fit_counter = count(1)
-
-
-def get_kernel_name(spec: ModelSpecification, is_dense: bool) -> str:
-    storage = "dense" if is_dense else "sparse"
-    penalty = "group" if spec.has_groups else "lasso" if spec.l1_ratio else "smooth"
-    return f"fit_{storage}_{penalty}"
+_MAX_UNINTERRUPTED_WORK = 2.5e6  # of one kernel call, which then takes up to about a second
+_SPARSE_SAVED_SECONDS_PER_ENTRY = 1e-8  # of a dense X that is mostly zeros, in each fit
 
 
-def is_worth_compiling(name: str) -> bool:
-    """For a single small fit, which the torch solver finishes long before a compilation would."""
-    if name in _loaded_kernels or is_cached(name):
-        return True
-    return next(_deferred_fit_counter) > TUNING.fits_before_compiling
+def get_bundle(spec: ModelSpecification, is_dense: bool) -> Bundle:
+    penalty_type = "group" if spec.has_groups else "lasso" if spec.l1_ratio else "smooth"
+    return PATH_BUNDLES["dense" if is_dense else "sparse", penalty_type]
 
 
 def uses_dense_kernel(X: Any) -> bool:
@@ -50,17 +41,14 @@ def uses_dense_kernel(X: Any) -> bool:
 
 
 def solve_with_kernel(
-    batch: ProblemBatch,
+    batch: ProblemSet,
     spec: ModelSpecification,
     alphas: NDArray[Any],
     tolerance: Tolerance,
     max_iter: int,
     starts: NDArray[Any] | None,
-    records_all_losses: bool = False,
 ) -> BatchResult:
     """`starts` is broadcast over the problems, and covers the first alphas. Gaps are unchecked."""
-    from ..kernels import paths  # numba is slow to import
-
     is_float32 = batch.is_float32
     if batch.proportions is not None:
         batch = _expand_proportions(batch)
@@ -71,13 +59,10 @@ def solve_with_kernel(
     start_count = 0 if starts is None else starts.shape[1]
     if starts is not None:
         params[:, :start_count] = starts
-    statistics = np.zeros((batch.count, len(alphas), 3))
+    statistics = np.zeros((batch.count, len(alphas), 4))
     statistics[..., 2] = np.inf
-    loss_shape = (
-        len(alphas) if records_all_losses else 1,
-        min(max_iter, TUNING.max_kernel_iterations),
-    )
-    losses = np.empty((batch.count, *loss_shape))
+    statistics[:: batch.tie_stride, :, 3] = spec.l1_ratio == 1
+    losses = np.empty((batch.count, len(alphas), min(max_iter, TUNING.max_kernel_iterations)))
     is_single = batch.count * len(alphas) == 1
     max_work = TUNING.max_polished_work if is_single else TUNING.max_polished_work / 10
     is_polished = tolerance.is_strict and row_count * layout.size**2 <= max_work
@@ -89,13 +74,16 @@ def solve_with_kernel(
     weights = np.ones((1, row_count)) if batch.weights is None else batch.weights
     may_center = spec.fit_intercept and not penalty[:, -1].any()
     sparse_X = _convert_to_sparse(batch.X, spec.fit_intercept, may_center)
-    is_dense = sparse_X is None
+    entry_count = row_count * penalty.shape[1]
+    saved_seconds = _SPARSE_SAVED_SECONDS_PER_ENTRY * entry_count * batch.count * len(alphas)
+    is_dense = sparse_X is None or not get_bundle(spec, False).request_or_record(saved_seconds)
+    is_cancelled = np.zeros(1, bool)
     flags = bool(spec.fit_intercept), is_float32, start_count, is_single and not is_dense
-    settings = *flags, *map(float, tolerances)
-    shared_X = sparse_X or (_convert_to_dense(batch.X) if batch.is_shared else None)
-    name = get_kernel_name(spec, is_dense)
-    kernel = getattr(paths, name)
-    _loaded_kernels.add(name)
+    settings = *flags, *map(float, tolerances), is_cancelled
+    shared_X = sparse_X
+    if is_dense:
+        shared_X = _convert_to_dense(batch.X) if batch.is_shared else None
+    (kernel,) = get_bundle(spec, is_dense).kernels
 
     def solve_part(part: slice) -> None:
         data = (
@@ -106,19 +94,22 @@ def solve_with_kernel(
         outputs = params[part].reshape(-1, len(alphas), layout.size), statistics[part], losses[part]
         kernel(*data, penalty, groups, prior, _freeze(alphas, np.float64), settings, *outputs)
 
-    if batch.count == 1:
-        solve_part(slice(None))
+    max_threads = max(_MAX_COPIED_BYTES // (8 * entry_count), 2) if is_dense else math.inf
+    thread_count = int(min(torch.get_num_threads(), max_threads))
+    # Several tasks for each thread balance the load, and bound the converted part of a stack.
+    part_size = max(min(batch.count // (4 * thread_count), TUNING.task_entries // entry_count), 1)
+    tasks = [partial(solve_part, part) for part in split_range(batch.count, part_size)]
+    work = part_size * entry_count * layout.n_outputs * len(alphas)
+    if work * (TUNING.repeated_work_factor if spec.l1_ratio else 1) > _MAX_UNINTERRUPTED_WORK:
+        run_interruptibly(partial(run_tasks, tasks, thread_count), partial(is_cancelled.fill, True))
     else:
-        entry_count = row_count * penalty.shape[1]
-        max_threads = max(_MAX_COPIED_BYTES // (8 * entry_count), 2) if is_dense else math.inf
-        thread_count = int(min(torch.get_num_threads(), max_threads))
-        # Several tasks for each thread balance the load, and bound the converted part of a stack.
-        part_size = min(batch.count // (4 * thread_count), TUNING.task_entries // entry_count)
-        parts = split_range(batch.count, part_size)
-        run_tasks([partial(solve_part, part) for part in parts], thread_count)
+        run_tasks(tasks, thread_count)
     integers = statistics[..., :2].astype(np.int32)
     gaps = statistics[..., 2]
-    return BatchResult(params, gaps, integers[..., 0], integers[..., 1], KERNEL_METHODS, losses)
+    has_ties = statistics[..., 3] != 0
+    return BatchResult(
+        params, gaps, integers[..., 0], integers[..., 1], KERNEL_METHODS, losses, has_ties
+    )
 
 
 def _freeze(values: NDArray[Any], dtype: Any) -> NDArray[Any]:
@@ -172,7 +163,7 @@ def _convert_to_dense(X: Any) -> tuple[Any, ...]:
     return _freeze(values.ravel("K"), np.float64), *(stride // 8 for stride in strides)
 
 
-def _expand_proportions(batch: ProblemBatch) -> ProblemBatch:
+def _expand_proportions(batch: ProblemSet) -> ProblemSet:
     """A row of proportions is equivalent to one weighted row for each class."""
     assert batch.proportions is not None
     sources, labels = batch.proportions.nonzero()

@@ -19,7 +19,8 @@ from ..solvers.randomized_row_deletion import estimate_row_deletion
 from ..solvers.row_deletion import QuadraticModel, RowDeletion, compute_row_deletion
 from .dataset import LocalDataset
 from .devices import CPU
-from .path import Grid, complete_path, solve_paths_in_batches
+from .path import Grid, solve_paths
+from .solve_options import SolveOptions
 from .training_set import Model, TrainingSet
 
 MAX_EXPLICIT_PARAMETERS = 3000
@@ -154,9 +155,7 @@ def _get_weighted_dataset(training_set: TrainingSet) -> LocalDataset:
     return cast(LocalDataset, training_set.rows).apply_class_weights(training_set.class_weights)
 
 
-def refit_unreliable_rows(
-    estimate: LeaveOneOut, training_set: TrainingSet, model: Model, max_iter: int
-) -> None:
+def refit_unreliable_rows(estimate: LeaveOneOut, training_set: TrainingSet, max_iter: int) -> None:
     """Replace `estimate.logits` by those of refits in the rows where one step may be far off.
 
     If there are too many such rows to omit one at a time, each refit omits a few of them.
@@ -165,7 +164,7 @@ def refit_unreliable_rows(
     if not len(indices):
         return
     spec, all_indices = replace(training_set.spec, class_weight=None), np.arange(dataset.shape[0])
-    grid = Grid(spec, np.array([spec.l1_ratio]), np.array([spec.alpha]), max_iter)
+    grid = Grid(spec, np.array([spec.l1_ratio]), np.array([spec.alpha]))
     budget = min(_MAX_REFIT_COUNT, _MAX_TOTAL_REFIT_WORK / _estimate_refit_work(training_set))
     min_count = len(indices) / (_MAX_OMITTED_FRACTION * len(all_indices))
     refit_count = min(math.ceil(max(budget, min_count)), len(indices))
@@ -173,14 +172,10 @@ def refit_unreliable_rows(
     omitted_sets = [indices[start::refit_count] for start in range(refit_count)]
     subsets = [
         1 - estimate.deleted_fractions * np.isin(all_indices, omitted)
-        for omitted in ([], *omitted_sets)
+        for omitted in (indices[:0], *omitted_sets)
     ]
-    (paths,) = solve_paths_in_batches([dataset], [grid], subsets, CPU)
-    paths.models[0, 0, 0] = np.column_stack(model)  # the warm start of `complete_path`
+    (paths,) = solve_paths([dataset], [grid], subsets, SolveOptions(CPU, max_iter))
     for subset_index, omitted in enumerate(omitted_sets, 1):
-        if not paths.is_done[subset_index].all():
-            subset = dataset.scale_weights(subsets[subset_index])
-            complete_path(paths, subset_index, subset, grid, CPU, lambda count=1: None)
         refit = paths.models[subset_index, 0, 0]
         logits = compute_logits(take_rows(dataset.X, omitted), refit[:, :-1], CPU).cpu()
         estimate.logits[omitted] = logits.double() + torch.from_numpy(refit[:, -1])

@@ -15,15 +15,15 @@ from torch import Tensor
 
 from ..objective.tolerance import Tolerance
 from ..operators.tensors import MAX_COPIED_ENTRIES, matmul
-from .batch import BatchResult, ProblemBatch
 from .devices import CPU, disable_autocast
+from .problem_set import BatchResult, ProblemSet
 from .spec import ModelSpecification
 
 _SAVED_PRODUCTS_PER_FIT = 60  # with X or its transpose, for correlated columns
 _EIGENDECOMPOSITION_COST = 3  # relative to the rotation of a square matrix
 
 
-def is_worth_rotating(batch: ProblemBatch, spec: ModelSpecification, alphas: NDArray[Any]) -> bool:
+def is_worth_rotating(batch: ProblemSet, spec: ModelSpecification, alphas: NDArray[Any]) -> bool:
     """Whether `batch` has paths for distinct targets, and enough fits to amortise the rotation."""
     X = batch.X
     if not (isinstance(X, Tensor) and X.is_cpu and batch.is_shared and batch.class_count == 2):
@@ -40,7 +40,7 @@ def is_worth_rotating(batch: ProblemBatch, spec: ModelSpecification, alphas: NDA
 @torch.inference_mode()
 def compute_path_starts(
     solve: Callable[..., BatchResult],
-    batch: ProblemBatch,
+    batch: ProblemSet,
     spec: ModelSpecification,
     alphas: NDArray[Any],
     tolerance: Tolerance,

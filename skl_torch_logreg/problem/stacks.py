@@ -14,8 +14,8 @@ from torch import Tensor
 from ..lazy_imports import to_host
 from ..operators.placement import Matrix, take_rows
 from ..operators.tensors import MAX_SCRATCH_ENTRIES, split_range
-from .batch import ProblemBatch
 from .features import to_matrix, to_solver_matrix
+from .problem_set import ProblemSet
 from .targets import (
     MAX_SPARSE_CLASSES,
     check_classes,
@@ -166,7 +166,7 @@ def select_problems(array: Any, index: int | slice) -> Any:
 
 def read_batches(
     stack: Stack, has_proportions: bool, class_weight: Any
-) -> list[tuple[NDArray[Any], NDArray[Any], ProblemBatch]]:
+) -> list[tuple[NDArray[Any], NDArray[Any], ProblemSet]]:
     """Groups of valid problems: their indices, the classes of each, and their batch.
 
     Invalid problems are found by bisection and omitted, so that their own `fit` reports them.
@@ -187,7 +187,7 @@ def read_batches(
 
 def _read_label_batches(
     stack: Stack, class_weight: Any
-) -> Iterator[tuple[NDArray[Any], NDArray[Any], ProblemBatch]]:
+) -> Iterator[tuple[NDArray[Any], NDArray[Any], ProblemSet]]:
     """For each class count, yield the problem indices, their classes, and their batch."""
     X, weights, n_rows = stack.read_matrix(), stack.read_sample_weights(), stack.X.shape[-2]
     y = np.asarray(to_host(stack.y)).ravel() if stack.has_stacked_y else stack.y
@@ -199,7 +199,7 @@ def _read_label_batches(
     for n_classes in np.unique(class_counts).tolist():
         indices = np.flatnonzero(np.broadcast_to(class_counts == n_classes, stack.count))
         selects_all = len(indices) == stack.count
-        batch = ProblemBatch(
+        batch = ProblemSet(
             len(indices),
             X if selects_all or not stack.has_stacked_X else take_rows(X, indices),
             labels if selects_all else labels[indices],
@@ -225,7 +225,7 @@ def _reencode_per_problem(codes: NDArray[Any], n_codes: int) -> tuple[NDArray[An
 
 
 def _compute_row_weights(
-    batch: ProblemBatch, classes: NDArray[Any], class_weight: Any
+    batch: ProblemSet, classes: NDArray[Any], class_weight: Any
 ) -> NDArray[Any]:
     pairs = zip(classes, batch.compute_class_totals(), strict=True)
     class_weights = np.stack([compute_class_weights(class_weight, *pair) for pair in pairs])
@@ -235,12 +235,10 @@ def _compute_row_weights(
 
 def _read_proportion_batches(
     stack: Stack,
-) -> Iterator[tuple[NDArray[Any], NDArray[Any], ProblemBatch]]:
+) -> Iterator[tuple[NDArray[Any], NDArray[Any], ProblemSet]]:
     """As `_read_label_batches`, for proportions that all the problems share."""
     X = stack.read_matrix()
     proportions = read_proportions(stack.y, X.shape[-2])
     labels, n_classes = proportions.argmax(1)[None], proportions.shape[1]
-    batch = ProblemBatch(
-        stack.count, X, labels, stack.read_sample_weights(), n_classes, proportions
-    )
+    batch = ProblemSet(stack.count, X, labels, stack.read_sample_weights(), n_classes, proportions)
     yield np.arange(stack.count), np.tile(np.arange(n_classes), (stack.count, 1)), batch

@@ -9,8 +9,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from ..lazy_imports import to_host
-from .batch import ProblemBatch
 from .features import has_finite_sum
+from .problem_set import ProblemSet
 from .stacks import read_problem_count
 from .targets import check_classes, factorize
 
@@ -66,7 +66,7 @@ class TensorProblems:
         problems._validate_class_totals(classes)
         return problems
 
-    def to_batch(self) -> tuple[ProblemBatch, float]:
+    def to_batch(self) -> tuple[ProblemSet, float]:
         """An equivalent batch with one alpha: scaling a problem's weights divides its alpha."""
         alphas, weights = to_host(self.alpha), to_host(self.weights)
         common_alpha = float(np.median(alphas))
@@ -74,7 +74,7 @@ class TensorProblems:
             weights = np.ones(self.labels.shape[1]) if weights is None else weights
             weights = weights * (common_alpha / alphas[:, None])
         weights = None if weights is None else np.ascontiguousarray(weights)
-        batch = ProblemBatch(len(alphas), self.X.detach(), self.labels, weights, self.class_count)
+        batch = ProblemSet(len(alphas), self.X.detach(), self.labels, weights, self.class_count)
         return batch, common_alpha
 
     def _validate_class_totals(self, classes: NDArray[Any]) -> None:

@@ -23,8 +23,8 @@ from ..operators.tensors import MAX_SCRATCH_ENTRIES, as_tensor, split_range
 from ..solvers.driver import Solver
 from ..solvers.objective import Objective
 from ..solvers.selector import BATCH_METHODS
-from .batch import BatchResult, ProblemBatch
 from .penalties import ParameterBroadcaster, create_penalty
+from .problem_set import BatchResult, ProblemSet
 from .spec import ModelSpecification
 from .targets import compute_off_label_mass
 
@@ -35,7 +35,7 @@ _MAX_INTERCEPT = 1e3
 
 
 def solve_with_torch(
-    batch: ProblemBatch,
+    batch: ProblemSet,
     spec: ModelSpecification,
     alphas: NDArray[Any],
     tolerance: Tolerance,
@@ -53,6 +53,7 @@ def solve_with_torch(
         np.zeros(shape, np.int32),
         tuple(candidate.method for candidate in BATCH_METHODS),
         np.empty((*shape, max_iter)),
+        np.zeros(shape, bool),
     )
     start_count = 0 if starts is None else starts.shape[1]
     if starts is not None:
@@ -106,7 +107,7 @@ def _record(result: BatchResult, key: Any, solver: Solver, total_weights: NDArra
         result.losses[*key, : len(solver.values)] = np.transpose(solver.values / total_weights)
 
 
-def _get_chunk_size(batch: ProblemBatch, spec: ModelSpecification, device: torch.device) -> int:
+def _get_chunk_size(batch: ProblemSet, spec: ModelSpecification, device: torch.device) -> int:
     layout, row_count = batch.get_layout(spec), batch.labels.shape[1]
     entry_count = row_count * layout.n_outputs + layout.size
     if not batch.is_shared:
@@ -117,7 +118,7 @@ def _get_chunk_size(batch: ProblemBatch, spec: ModelSpecification, device: torch
 
 
 def _create_data(
-    batch: ProblemBatch,
+    batch: ProblemSet,
     spec: ModelSpecification,
     indices: NDArray[Any],
     totals: NDArray[Any],

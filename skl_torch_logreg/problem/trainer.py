@@ -1,5 +1,6 @@
 """The epoch-level training interface, and its implementation for the exact solvers."""
 
+import logging
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import Any
@@ -11,6 +12,8 @@ from torch import Tensor
 
 from ..objective.result import SolverResult, Status
 from .training_set import Model, TrainingSet
+
+_LOGGER = logging.getLogger(__name__)
 
 # Wraps a minibatch step in the callback events. Its arguments are the row indices (None for all
 # rows) and a step function that returns the mean objective per row.
@@ -63,6 +66,17 @@ class ExactTrainer(Trainer):
         self.solver.values[:0] = np.multiply(previous.losses, self.training_set.data.total_weight)
         self.solver.selector.methods[:0] = previous.methods
 
+    @torch.inference_mode()
+    def run(self, max_iter: int) -> SolverResult:
+        self.solver.run(max_iter)
+        result = self.finish(None)
+        _LOGGER.debug("%s", result)
+        return result
+
+    def get_losses(self) -> list[float]:
+        """The objective per unit of weight after each iteration."""
+        return [value / self.training_set.data.total_weight for value in self.solver.values]
+
     def run_epoch(self, wrap_step: MinibatchWrapper | None) -> list[tuple[int, float]]:
         if wrap_step is None:
             self._step()
@@ -93,7 +107,7 @@ class ExactTrainer(Trainer):
         if model is not None and training_set is not self._unfrozen:
             gap = ExactTrainer(self._unfrozen, model).finish(model).gap
         weight, bias = model or training_set.to_model(solver.state.params)
-        losses = [value / training_set.data.total_weight for value in solver.values]
+        losses = self.get_losses()
         return SolverResult(
             # Column-major order is faster in products with sparse X.
             np.array(weight.numpy(force=True), order="F", copy=None if model is None else True),

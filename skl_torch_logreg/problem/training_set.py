@@ -14,11 +14,13 @@ from torch import Tensor
 from ..objective.centering import Centering
 from ..objective.layout import Layout
 from ..objective.losses import BinaryLoss, Loss, MultinomialLoss, OrdinalLoss
+from ..objective.result import SolverResult, Status
 from ..objective.tolerance import Tolerance
 from ..operators.placement import BYTES_PER_PARAMETER
 from ..operators.shard import Block, Shard
 from ..solvers.driver import Solver
 from ..solvers.firth import FirthObjective
+from ..solvers.lasso_ties import select_least_norm_optimum
 from ..solvers.objective import Objective
 from .dataset import Dataset, LocalDataset, ShardFactory
 from .devices import CPU
@@ -104,6 +106,8 @@ class TrainingSet:
         self.data = self.data.map_shards(Shard.with_offsets, self.prior)
 
     def with_penalty(self, alpha: float, l1_ratio: float) -> "TrainingSet":
+        if (alpha, l1_ratio) == (self.spec.alpha, self.spec.l1_ratio):
+            return self
         other = copy(self)
         other.spec = replace(self.spec, alpha=alpha, l1_ratio=l1_ratio if alpha else 0.0)
         other.objective = other._create_objective()
@@ -285,6 +289,20 @@ class TrainingSet:
         full_bias = lowest.repeat(len(is_present))
         full_bias[is_present] = bias
         return full_bias
+
+    @torch.inference_mode()
+    def select_least_norm(self, result: SolverResult) -> SolverResult:
+        """Replace a lasso's optimum by the one of least norm, if it has several."""
+        if self.spec.l1_ratio < 1 or result.status is not Status.CONVERGED:
+            return result
+        params = self.from_model(
+            (torch.from_numpy(result.coef), torch.from_numpy(result.intercept))
+        )
+        if (selected := select_least_norm_optimum(self.objective, params)) is None:
+            return result
+        coef, intercept = (part.numpy(force=True) for part in self.to_model(selected[0]))
+        gap = result.gap + selected[1]
+        return replace(result, coef=np.asfortranarray(coef), intercept=intercept.copy(), gap=gap)
 
     def to_input_columns(self, features: Tensor | None) -> list[int]:
         if features is None:

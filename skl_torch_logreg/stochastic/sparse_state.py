@@ -12,6 +12,7 @@ from scipy.sparse import csr_array
 
 from ..kernels import column_table
 from ..kernels.column_table import COEF, PENALTY_FIELDS, SCALE, UPDATE_COUNT
+from ..kernels.sparse_descent import request_kernels
 from ..operators.sparse import center_columns
 from .column_statistics import OutlierTotals
 
@@ -49,6 +50,9 @@ class SparseState:
     # The nonzero origins by column. The table has the intercepts of the centred columns.
     origins: dict[int, float] = field(default_factory=dict)
     outlier_totals: OutlierTotals = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        request_kernels()
 
     @classmethod
     def create(

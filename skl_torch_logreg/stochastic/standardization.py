@@ -34,7 +34,7 @@ def add_column_sums(
         origin, previous_sums = torch.zeros_like(origin), np.zeros_like(previous_sums)
     elif is_centered and not (previous_sums.any() or design.statistics.is_sparse):
         sample = design.select_rows(slice(None, None, row_count // _MEDIAN_ROW_COUNT | 1))
-        origin = sample.to_dense(torch.float64).median(0).values
+        origin = sample.to_dense(torch.float64).sort(0).values[(sample.shape[0] - 1) // 2].clone()
     sums = previous_sums + shard.sum_blocks(_compute_block_sums, origin).numpy(force=True)
     if not np.isfinite(sums[:3]).all():
         raise OutOfRangeError

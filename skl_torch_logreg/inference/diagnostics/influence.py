@@ -96,7 +96,7 @@ def compute_influence(
             optimum = training_set.to_model(solver.state.params)
         _validate_optimum(training_set, optimum)
         estimate = estimate_leave_one_out(training_set, optimum, _PROBE_COUNT)
-        refit_unreliable_rows(estimate, training_set, optimum, _MAX_ITER)
+        refit_unreliable_rows(estimate, training_set, _MAX_ITER)
         leverages = estimate.leverages.numpy()
         is_unidentified = find_unidentified_rows(training_set, leverages)
     deviance_residuals, pearson_residuals = _compute_residuals(

@@ -5,6 +5,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from ...kernels.active_set import ACTIVE_SET, run_newton_steps, run_sweeps
 from ...objective.errors import OutOfRangeError
 from ...objective.group_penalty import GroupPenalty
 from ...objective.penalty import Penalty
@@ -13,6 +14,9 @@ from ..factorization import DAMPING
 from ..newton_system import FreeSetSystem
 from ..objective import Objective, State
 from .factorized import FactorizedQuadratic
+
+_MAX_INTERPRETED_SWEEPS = 2  # Newton steps then take less time, since NumPy vectorises them
+_INTERPRETED_SECONDS_PER_ENTRY = 1.5e-6  # of the Hessian
 
 
 def minimize_exactly(objective: Objective, state: State, start: Tensor) -> Tensor:
@@ -66,8 +70,9 @@ class ActiveSet:
 
     def minimize(self, relative_decrease: float, is_final: bool) -> Tensor:
         """Minimise until an outer iteration adds less than `relative_decrease` of the total."""
-        from ...kernels.active_set import run_sweeps  # numba is slow to import
-
+        saved_seconds = _INTERPRETED_SECONDS_PER_ENTRY * self._hessian.size
+        is_compiled = ACTIVE_SET.request_or_record(saved_seconds)
+        max_sweeps = TUNING.max_sweeps if is_compiled else _MAX_INTERPRETED_SWEEPS
         total_decrease, previous_signs = 0.0, np.zeros(len(self._params))
         for _ in range(TUNING.max_rounds):
             decrease, sweep_count = run_sweeps(
@@ -75,10 +80,10 @@ class ActiveSet:
                 self._lasso_and_bounds,
                 self._params,
                 self._gradient,
-                TUNING.max_sweeps,
+                max_sweeps,
                 relative_decrease,
             )
-            if sweep_count < TUNING.max_sweeps and not is_final:
+            if sweep_count < max_sweeps and not is_final:
                 break
             signs = self._compute_free_signs()
             if not signs.any() or (signs == previous_signs).all():
@@ -98,8 +103,6 @@ class ActiveSet:
 
     def _minimize_on_free_set(self, free_set: NDArray[np.intp]) -> float:
         """Take Newton steps in the `free_set` parameters, and return the model's decrease."""
-        from ...kernels.active_set import run_newton_steps
-
         cholesky_factor = self._system.factorize(torch.from_numpy(free_set)).T.contiguous().numpy()
         lasso_and_bounds = self._lasso_and_bounds.take(free_set, 1)
         free_params = self._params[free_set]

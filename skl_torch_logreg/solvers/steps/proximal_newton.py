@@ -1,8 +1,11 @@
 """Proximal Newton method for lasso penalties and bounds."""
 
+from dataclasses import replace
+
 import torch
 from torch import Tensor
 
+from ...objective.formulas import update_damping
 from ...objective.layout import Layout
 from ..costs import Costs
 from ..factorization import DAMPING
@@ -30,6 +33,7 @@ class ProximalNewton(Step):
         )
         self._last_decrease, self._convergence_rate = float("inf"), 0.0
         self._is_near_optimum = False
+        self._damping = 0.0
         self._slow_step_count = self._product_count = 0  # of implicit models
         self._sample_size = 0  # of the next Hessian's sample
 
@@ -37,6 +41,8 @@ class ProximalNewton(Step):
         if self._uses_working_set:
             self._working_set.update(state)
         restricted_state = self._working_set.restrict_state(state)
+        point = replace(restricted_state.point, min_curvature=self._damping)
+        restricted_state = replace(restricted_state, point=point)
         objective = self._working_set.objective
         self._is_near_optimum = self._last_decrease < 3e-3 * state.value
         step = self._minimize_model(objective, restricted_state)
@@ -50,6 +56,8 @@ class ProximalNewton(Step):
         return self._working_set.expand_step(step)
 
     def estimate_gap(self, before: State, after: State, predicted_decrease: float) -> float:
+        fraction = (before.value - after.value) / (predicted_decrease + 1e-300)
+        self._damping = update_damping(self._damping, fraction, predicted_decrease / before.value)
         # The predicted decrease is unbounded if the model has no curvature.
         predicted_decrease = min(predicted_decrease, before.value)
         self._convergence_rate = min(predicted_decrease / (self._last_decrease + 1e-300), 1.0)

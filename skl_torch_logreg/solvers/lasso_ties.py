@@ -1,0 +1,115 @@
+"""The optimum of least Euclidean norm, where a lasso has many.
+
+All the optima have the same probabilities and gradient. They differ only in the tied parameters,
+whose gradients equal their lasso weights, and only along directions that change no probability.
+"""
+
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from scipy.linalg import lapack, null_space, solve_triangular
+from scipy.optimize import nnls
+from torch import Tensor
+
+from ..lazy_imports import to_host
+from ..objective.group_penalty import GroupPenalty
+from ..objective.tuning import TUNING
+from ..operators.shard import Block
+from .objective import Objective
+
+type Array = NDArray[Any]
+
+_ROUNDING_TOLERANCE = 1e-6  # relative; the dependence of float32 columns is no more exact
+_MAX_RELATIVE_INCREASE = 1e-8  # of the objective, from rounding errors
+
+
+def select_least_norm_optimum(objective: Objective, params: Tensor) -> tuple[Tensor, float] | None:
+    """That optimum and its objective's relative increase, or None if `params` are to be kept."""
+    penalty, layout = objective.penalty, objective.layout
+    if penalty.lasso is None or isinstance(penalty, GroupPenalty) or penalty.ridge.any():
+        return None
+    if params.count_nonzero() > TUNING.max_tied_parameters:
+        return None
+    objective = objective.with_dtype(torch.float64)
+    state = objective.evaluate(params)
+    is_tied = (state.gradient.abs() - penalty.lasso).abs() < TUNING.tie_margin * penalty.lasso
+    is_tied |= penalty.compute_free_set_mask(params)
+    # An ordinal model's thresholds move together, and a shift of softmax intercepts is no change.
+    is_tied[layout.n_coefs + 1 :] &= not layout.has_shared_output
+    is_tied[-1] &= layout.n_outputs == 1 or not objective.has_free_intercepts
+    indices = is_tied.nonzero()[:, 0]
+    if not 1 < len(indices) <= TUNING.max_tied_parameters:
+        return None
+    directions = _find_null_directions(objective, indices)
+    if not directions.size:
+        return None
+    signs = params.sign().where(params != 0, -state.gradient.sign()) * (penalty.lasso > 0)
+    lower, upper = penalty.bounds or (params - torch.inf, params + torch.inf)
+    limits = lower.where(signs <= 0, lower.relu()), upper.where(signs >= 0, upper.clamp_max(0))
+    vectors = to_host(torch.stack((params, signs * penalty.lasso, *limits))[:, indices])
+    optimum = params.index_copy(0, indices, params.new_tensor(_minimize_norm(directions, *vectors)))
+    if layout.has_shared_output:
+        optimum[layout.n_coefs + 1 :] += (optimum - params)[layout.n_coefs]
+    increase = objective.compute_value(optimum) / state.value - 1
+    return (optimum, max(increase, 0.0)) if increase <= _MAX_RELATIVE_INCREASE else None
+
+
+def _compute_gram(block: Block) -> Tensor:
+    ones = torch.ones(block.design.shape[0], 1, dtype=torch.float64, device=block.design.device)
+    return block.design.compute_grams(block.loss.apply_sample_weight(ones))[0]
+
+
+def _find_null_directions(objective: Objective, indices: Tensor) -> Array:
+    """A basis of the changes in the parameters at `indices` that change no probability."""
+    layout = objective.layout
+    features = (indices[indices < layout.n_coefs] // layout.n_outputs).unique()
+    if not len(features):
+        return np.empty((len(indices), 0))
+    gram = to_host(objective.data.with_columns(features, None).sum_blocks(_compute_gram))
+    columns, outputs = np.divmod(to_host(indices), layout.n_outputs)
+    columns = to_host(features).searchsorted(columns)
+    matrix = gram[np.ix_(columns, columns)]
+    if layout.n_outputs > 1:
+        matrix *= (outputs[:, None] == outputs) - 1 / layout.n_outputs
+    scales = np.where(matrix.diagonal() > 0, matrix.diagonal(), 1.0) ** -0.5
+    factor, pivots, rank, _ = lapack.dpstrf(matrix * scales * scales[:, None], TUNING.tie_pivot)
+    basis = np.empty((len(matrix), len(matrix) - rank))
+    basis[pivots[:rank] - 1] = -solve_triangular(factor[:rank, :rank], factor[:rank, rank:])
+    basis[pivots[rank:] - 1] = np.eye(len(matrix) - rank)
+    basis[abs(basis) < _ROUNDING_TOLERANCE] = 0.0
+    directions: Array = basis * scales[:, None]
+    return directions
+
+
+def _minimize_norm(
+    directions: Array, params: Array, slopes: Array, lower: Array, upper: Array
+) -> Array:
+    """Move along `directions`, within the limits and at a constant `slopes @ params`.
+
+    The norm covers the parameters that have a slope. With an orthonormal basis, this is Lawson and
+    Hanson's least distance problem, whose dual is a nonnegative least squares problem.
+    """
+    is_penalized = slopes != 0
+    _, singular_values, right = np.linalg.svd(directions[is_penalized], full_matrices=False)
+    is_kept = singular_values > 1e-12 * singular_values.max(initial=0.0)
+    basis = directions @ right[is_kept].T / singular_values[is_kept]
+    if np.linalg.norm(slopes @ basis) > _ROUNDING_TOLERANCE * np.linalg.norm(slopes):
+        basis = basis @ null_space((slopes @ basis)[None])
+    is_moving = abs(basis).max(1, initial=0.0) > 1e-9
+    scale = abs(params[is_moving & is_penalized]).max(initial=0.0)
+    if scale == 0:
+        return params
+    center = params - basis @ (basis.T @ (params * is_penalized))
+    constraints = np.vstack((basis, -basis))
+    # The margin keeps the problem feasible where the limits leave a direction no room.
+    limits = np.concatenate((lower - center, center - upper)) / scale - 1e-11
+    is_binding = np.tile(is_moving, 2) & np.isfinite(limits)
+    dual_matrix = np.vstack((constraints[is_binding].T, limits[is_binding]))
+    target = np.append(np.zeros(basis.shape[1]), 1.0)
+    residual = dual_matrix @ nnls(dual_matrix, target, maxiter=100 * len(limits))[0] - target
+    with np.errstate(all="ignore"):
+        optimum = center - scale * basis @ residual[:-1] / residual[-1]
+    optimum[is_penalized & (abs(optimum) < _ROUNDING_TOLERANCE * scale)] = 0.0
+    return np.where(is_moving, optimum.clip(lower, upper), params)
