@@ -21,7 +21,7 @@ from .objective.tolerance import Tolerance
 from .operators.hardware import is_float32_exact
 from .operators.tensors import split_range
 from .operators.threads import limit_threads
-from .problem.adjoint import CPU_CHUNK_ENTRIES, AdjointSystem, create_loss
+from .problem.adjoint import CPU_CHUNK_ENTRIES, AdjointSystem
 from .problem.columns import Columns
 from .problem.devices import disable_autocast
 from .problem.problem_set import ProblemSet
@@ -176,7 +176,7 @@ def _compute_row_gradients(
     coef = vectors[..., :-1].reshape(*X.shape[:-2], -1, X.shape[-1])
     products = (coef @ X.mT).view(*vectors.shape[:2], -1).add_(vectors[..., -1:])
     logits, logit_changes = products.double().mT.chunk(2, -1)
-    loss = create_loss(replace(batch, weights=None), X.device)
+    loss = replace(batch, weights=None).create_loss(X.device)
     residual = loss.compute_value_and_residual(logits)[1]
     weight_gradient = (residual * logit_changes).sum(-1)
     if not needs_X:

@@ -29,6 +29,7 @@ from ..nn.history import create_records
 from ..nn.modules import LogisticModule
 from ..nn.net import LogisticNet
 from ..nn.training import Reporter, Training
+from ..objective.family import Family
 from ..objective.result import SolverResult
 from ..operators.tensors import as_tensor
 from ..problem.dataset import Dataset
@@ -138,7 +139,7 @@ class LogisticEstimator(PredictionMixin, SklearnHooks, ClassifierMixin, BaseEsti
     def _select_device(
         self, dataset: Dataset, is_ridge: bool, minibatch_count: int = 1
     ) -> torch.device:
-        output_count = 1 if len(dataset.classes) <= 2 or self._is_ordinal else len(dataset.classes)
+        output_count = Family.select(len(dataset.classes), self._is_ordinal).output_count
         device = resolve_device(
             self.device, dataset.X, output_count, minibatch_count, allows_float32=is_ridge
         )

@@ -163,7 +163,7 @@ class _GroupFitter:
             return
         for offset, chunk in group.stack.iterate_chunks():
             for indices, classes, batch in read_batches(chunk, has_proportions, first.class_weight):
-                output_count = 1 if batch.class_count == 2 else batch.class_count
+                output_count = batch.family.output_count
                 remaining_count = (group.stack.count - offset) * len(prototypes)
                 _require_model_memory(
                     remaining_count, chunk.X.shape[-1], output_count, self._problem_kind
@@ -178,7 +178,7 @@ class _GroupFitter:
         batch: ProblemSet,
     ) -> None:
         """`problem_indices` has a row for each entry of `batch`, and a column per prototype."""
-        output_count = 1 if batch.class_count == 2 else batch.class_count
+        output_count = batch.family.output_count
         first = prototypes[0]
         spec, alphas = _create_path_spec(prototypes, classes[0])
         X = batch.X if batch.is_shared else batch.X[0]

@@ -5,6 +5,7 @@ from ..lazy_imports import LAZY_MODULES
 __lazy_modules__ = LAZY_MODULES
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from numbers import Integral, Real
 from typing import Any, ClassVar, Self
@@ -21,6 +22,7 @@ from skorch.history import History
 from ..nn.callbacks import contains_callback, copy_validated_callbacks
 from ..nn.net import LogisticNet
 from ..nn.training import Training
+from ..objective.family import Family
 from ..objective.links import LogisticLink
 from ..problem.dataset import Dataset, LocalDataset, require_local
 from ..problem.devices import isolate_torch_modes
@@ -286,13 +288,11 @@ class SingleModelEstimator(LogisticEstimator):
 
     def _is_compatible_model(self, previous_state: dict[str, Any], model: Model) -> bool:
         """Whether `model` and `previous_state` match the current classes and columns."""
-        class_count, (coef, intercept) = len(self.classes_), model
-        is_binary = class_count == 2 and self._get_link() is LogisticLink
-        output_count = 1 if is_binary or self._is_ordinal else class_count
-        shapes = (
-            (output_count, self.n_features_in_),
-            (class_count - 1 if self._is_ordinal else output_count,),
-        )
+        family = Family.select(len(self.classes_), self._is_ordinal)
+        if self._get_link() is not LogisticLink:  # with a binary model for each class or label
+            family = replace(family, name="multinomial")
+        coef, intercept = model
+        shapes = (family.output_count, self.n_features_in_), (family.logit_count,)
         names = [name for name in ("classes_", "feature_names_in_") if name in previous_state]
         is_same = all(
             np.array_equal(previous_state[name], getattr(self, name, ())) for name in names

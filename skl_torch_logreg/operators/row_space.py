@@ -6,6 +6,7 @@ condition number of X, so a solution is only a starting point until it is certif
 """
 
 from collections.abc import Iterable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,8 +14,10 @@ from torch import Tensor
 
 def factorize_rows(scaled_blocks: Iterable[Tensor]) -> Tensor:
     """L, from blocks of the columns of X / sqrt(R). Leading axes index problems."""
-    row_gram = sum(block @ block.mT for block in scaled_blocks)
-    assert isinstance(row_gram, Tensor)
+    return factorize_row_gram(sum(block @ block.mT for block in scaled_blocks))
+
+
+def factorize_row_gram(row_gram: Any) -> Tensor:
     row_gram.diagonal(0, -2, -1).mul_(1 + 1e-12).add_(1e-300)  # rows may repeat, or be zero
     cholesky_factor: Tensor = torch.linalg.cholesky_ex(row_gram)[0]
     return cholesky_factor

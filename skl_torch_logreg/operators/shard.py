@@ -92,7 +92,7 @@ class Block:
         design, loss = self.design.load(self.loss.dtype), self.loss
         is_plain = loss.offsets is None and loss.off_label_mass is None and point.params.ndim == 1
         is_fusable = is_plain and loss.dtype == torch.float64
-        if is_fusable and isinstance(loss, BinaryLoss) and design.request_kernels():
+        if is_fusable and type(loss) is BinaryLoss and design.request_kernels():
             logits, value, gradient = compiled.evaluate_binary(design, loss, point.params)
             if self.caches_logits:
                 point.cache[self, "logits"] = logits

@@ -13,22 +13,16 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from ..objective.centering import Centering
-from ..objective.losses import BinaryLoss, Loss, MultinomialLoss
 from ..objective.tolerance import Tolerance
 from ..objective.tuning import TUNING
-from ..operators.data import LocalData
-from ..operators.placement import move_to_device
-from ..operators.problem_axis import SharedOperator
 from ..operators.row_space import compute_dual_coef, factorize_rows
-from ..operators.shard import Shard
-from ..operators.tensors import MAX_COPIED_ENTRIES, MAX_SCRATCH_ENTRIES, as_tensor, split_range
+from ..operators.tensors import MAX_COPIED_ENTRIES, MAX_SCRATCH_ENTRIES, split_range
 from ..solvers.hessian_system import solve_hessian_system
-from ..solvers.objective import Objective
 from ..solvers.precision import MIN_FLOAT32_GAP
 from ..solvers.small_hessian_systems import SmallHessianSystems
-from .penalties import ParameterBroadcaster, create_penalty
 from .problem_set import ProblemSet
 from .spec import ModelSpecification
+from .torch_executor import create_data, create_objective, create_shared_operator
 from .training_set import TrainingSet
 
 _MAX_BATCHED_WORK = 10**6  # multiply-adds in one problem's product with X
@@ -77,15 +71,8 @@ class AdjointSystem:
         return self._solve_remaining(*solve())
 
     def _select_problems(self, part: slice) -> Self:
-        batch, rhs = self.batch, self.rhs[part]
-        selected = replace(
-            batch,
-            count=len(rhs),
-            X=batch.X if batch.is_shared else batch.X[part],
-            labels=batch.labels if len(batch.labels) == 1 else batch.labels[part],
-            weights=None if batch.weights is None else batch.weights[part],
-        )
-        return replace(self, batch=selected, params=self.params[part], rhs=rhs)
+        batch = self.batch.select_problems(part)
+        return replace(self, batch=batch, params=self.params[part], rhs=self.rhs[part])
 
     def _solve_chunks(self, chunk_size: int) -> tuple[Tensor, NDArray[Any]]:
         parts = split_range(self.batch.count, chunk_size)
@@ -117,7 +104,7 @@ class AdjointSystem:
     def _create_small_systems(self) -> SmallHessianSystems:
         X = self.batch.X.double()
         logits = (self.params[..., :-1] @ X.mT).add_(self.params[..., -1:]).mT
-        curvature = create_loss(self.batch, X.device).compute_curvature(logits)
+        curvature = self.batch.create_loss(X.device).compute_curvature(logits)
         return SmallHessianSystems(X, curvature, self.spec.alpha, self.rhs)
 
     def _solve_by_cholesky(self) -> tuple[Tensor, NDArray[Any]]:
@@ -130,24 +117,9 @@ class AdjointSystem:
     def _solve_with_shared_X(self) -> tuple[Tensor, NDArray[Any]]:
         """For binary problems. One product with X serves them all."""
         batch, device = self.batch, self.rhs.device
-        layout, loss = batch.get_layout(self.spec), create_loss(batch, device)
-        operator: Any = SharedOperator(move_to_device(batch.X, device, None, batch.count))
-        totals = batch.compute_class_totals().copy()
-        data = LocalData(
-            shard=Shard(operator, loss, layout),
-            layout=layout,
-            loss_type=type(loss),
-            class_totals=torch.from_numpy(totals).to(device),
-            total_weight=totals.sum() / batch.count,
-            statistics=operator.statistics,
-            dtype=torch.float64,
-            resolution=torch.finfo(batch.X.dtype).eps,
-            allows_float32=False,
-            center=None,
-        )
-        penalty = create_penalty(self.spec, 1.0, ParameterBroadcaster(layout, None, device))
+        data = create_data(batch, self.spec, create_shared_operator(batch, device), device)
         solution, has_converged = solve_hessian_system(
-            Objective(data, penalty), self.params[:, 0], self.rhs[:, 0], self.tolerance
+            create_objective(data, self.spec), self.params[:, 0], self.rhs[:, 0], self.tolerance
         )
         return solution[:, None], has_converged
 
@@ -171,11 +143,3 @@ class AdjointSystem:
                 centering.to_original_params(flat_solution).view(-1, layout.n_outputs).T
             )
         return solution, has_converged
-
-
-def create_loss(batch: ProblemSet, device: torch.device) -> Loss:
-    """The float64 loss of `batch`, with a problem axis."""
-    labels = as_tensor(batch.labels).to(device).expand(batch.count, -1)
-    weights = None if batch.weights is None else as_tensor(batch.weights).to(device)
-    loss_type = BinaryLoss if batch.class_count == 2 else MultinomialLoss
-    return loss_type(labels, weights, batch.class_count)

@@ -22,6 +22,7 @@ from ..operators.tensors import MAX_COPIED_ENTRIES, MAX_SCRATCH_ENTRIES
 from ..operators.threads import limit_threads
 from ..options import Executor, get_options
 from ..solvers.certifier import add_rounding_margin
+from . import kernel_executor, torch_executor
 from .devices import CPU, disable_autocast
 from .features import is_dask
 from .kernel_executor import get_bundle, solve_with_kernel, uses_dense_kernel
@@ -45,6 +46,7 @@ class Shape(NamedTuple):
     output_count: int
     nonzero_count: int | None  # if X is sparse
     is_shared: bool
+    family_name: str
 
 
 class Plan(NamedTuple):
@@ -71,7 +73,7 @@ def create_plan(
 ) -> Plan:
     if not _supports_batch_executors(problems, spec, options):
         return Plan(Executor.TORCH)
-    shape = _get_shape(problems, spec, alphas)
+    shape = _get_shape(problems, alphas)
     is_plain_ridge = spec.is_ridge and spec.prior_coef is None and alphas.all()
     uses_row_space = bool(is_plain_ridge and not has_starts and _is_wide(shape))
     if uses_row_space:
@@ -88,20 +90,23 @@ def create_plan(
 
 
 def prefers_kernel(problems: ProblemSet, spec: ModelSpecification, alphas: NDArray[Any]) -> bool:
-    executor = select_executor(_get_shape(problems, spec, alphas), spec, CPU)
-    return executor is Executor.KERNEL and not spec.requires_single_fit
+    executor = select_executor(_get_shape(problems, alphas), spec, CPU)
+    return executor is Executor.KERNEL and kernel_executor.SUPPORT.includes(
+        problems.family.name, spec
+    )
 
 
-def _get_shape(problems: ProblemSet, spec: ModelSpecification, alphas: NDArray[Any]) -> Shape:
+def _get_shape(problems: ProblemSet, alphas: NDArray[Any]) -> Shape:
     X, proportions = problems.X, problems.proportions
     return Shape(
         problems.count,
         len(alphas),
         X.shape[-2] if proportions is None else int(np.count_nonzero(proportions)),
         X.shape[-1],
-        problems.get_layout(spec).n_outputs,
+        problems.family.output_count,
         None if is_dense(X) else X.nnz,
         problems.is_shared,
+        problems.family.name,
     )
 
 
@@ -110,19 +115,21 @@ def _supports_batch_executors(
 ) -> bool:
     """The torch solver also reports the errors in a problem."""
     X = problems.X
-    if spec.requires_single_fit or not options.max_iter or is_dask(X):
+    is_supported = kernel_executor.SUPPORT.includes(problems.family.name, spec)
+    if not (is_supported and options.max_iter) or is_dask(X):
         return False
     if isinstance(X, RowShards):  # the kernels work on a contiguous copy of any X
         max_entry_count = MAX_SCRATCH_ENTRIES if spec.is_ridge else MAX_COPIED_ENTRIES
         if options.device != CPU or X.numel() > max_entry_count:
             return False
-    output_count = problems.get_layout(spec).n_outputs
+    output_count = problems.family.output_count
     is_valid_prior = spec.prior_coef is None or len(spec.prior_coef) == output_count
     return problems.class_count >= 2 and is_valid_prior
 
 
 def _has_problem_axis(shape: Shape, spec: ModelSpecification) -> bool:
-    return shape.problem_count > 1 and spec.is_ridge and spec.prior_coef is None
+    is_repeated_ridge = shape.problem_count > 1 and not spec.has_free_coefs
+    return is_repeated_ridge and torch_executor.SUPPORT.includes(shape.family_name, spec)
 
 
 def _select_torch_executor(shape: Shape, spec: ModelSpecification) -> Executor:

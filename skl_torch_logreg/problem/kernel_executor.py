@@ -23,8 +23,13 @@ from ..operators.threads import run_interruptibly, run_tasks
 from .penalties import compute_column_penalties
 from .prior import round_prior
 from .problem_set import BatchResult, ProblemSet
-from .spec import ModelSpecification
+from .spec import ModelSpecification, Support
 
+SUPPORT = Support(
+    {"binary", "multinomial"},
+    {"alpha", "l1_ratio", "penalty_factor", "feature_groups", "fit_intercept", "intercept_scaling"}
+    | {"prior_coef", "prior_intercept"},
+)
 _POLISH_TOLERANCE = 1e-20  # on the relative decrease, which leaves the coefficients ten digits
 _MAX_COPIED_BYTES = 2**27  # over the threads' dense copies of X, unless two of those exceed it
 _MAX_UNINTERRUPTED_WORK = 2.5e6  # of one kernel call, which then takes up to about a second

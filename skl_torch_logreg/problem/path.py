@@ -100,7 +100,7 @@ def _solve_grid(
 ) -> tuple[tuple[NDArray[Any], ...], dict[int, SolverResult]]:
     """The arrays of `Paths` for all the problems, and each problem's first failure."""
     shape = problems.count, len(grid.l1_ratios), len(grid.alphas)
-    model_shape = problems.get_layout(grid.spec).n_outputs, problems.X.shape[1] + 1
+    model_shape = problems.family.output_count, problems.X.shape[1] + 1
     models = np.zeros((*shape, *model_shape), np.float32 if problems.is_float32 else float)
     n_iter, gaps = np.zeros(shape, np.int32), np.full(shape, np.nan)
     is_present, order = problems.compute_class_totals() > 0, (-grid.alphas).argsort()

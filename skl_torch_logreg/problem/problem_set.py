@@ -6,15 +6,19 @@ from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 
+from ..objective.family import Family
 from ..objective.layout import Layout
+from ..objective.losses import Loss
 from ..objective.result import Method, SolverResult, Status
 from ..operators.placement import Matrix, has_low_precision, is_dense
+from ..operators.tensors import as_tensor
 from .dataset import Dataset, LocalDataset
 from .features import has_finite_sum
 from .spec import ModelSpecification
-from .targets import compute_class_weights
+from .targets import compute_class_weights, compute_off_label_mass
 
 _MAX_SUBSET_ENTRIES = 2**26  # of a dense X whose rows with weight are copied
 
@@ -90,9 +94,37 @@ class ProblemSet:
     def is_float32(self) -> bool:
         return has_low_precision(self.X)
 
+    @cached_property
+    def family(self) -> Family:
+        return Family.select(self.class_count)
+
     def get_layout(self, spec: ModelSpecification) -> Layout:
-        output_count = 1 if self.class_count == 2 else self.class_count
-        return Layout(self.X.shape[-1], output_count, output_count if spec.fit_intercept else 0)
+        return self.family.create_layout(self.X.shape[-1], spec.fit_intercept)
+
+    def select_problems(self, index: slice | NDArray[Any]) -> Self:
+        def select(values: Any) -> Any:
+            return values if values is None or len(values) == 1 else values[index]
+
+        X = self.X
+        if not self.is_shared:
+            X = X[index] if isinstance(index, slice) else X[torch.from_numpy(index).to(X.device)]
+        labels, weights = select(self.labels), select(self.weights)
+        count = len(np.arange(self.count)[index])
+        return replace(self, count=count, X=X, labels=labels, weights=weights)
+
+    def create_loss(self, device: torch.device) -> Loss:
+        """The float64 loss, with a problem axis."""
+
+        def expand(values: NDArray[Any]) -> torch.Tensor:
+            return as_tensor(values).to(device).expand(self.count, *values.shape[1:])
+
+        weights = None if self.weights is None else expand(self.weights)
+        loss = self.family.loss_type(expand(self.labels), weights, self.class_count)
+        if self.proportions is not None:
+            is_binary = self.family.name == "binary"
+            mass = compute_off_label_mass(self.proportions, self.labels[0], is_binary)
+            loss.off_label_mass = expand(mass[None])
+        return loss
 
     def compute_class_totals(self) -> NDArray[Any]:
         """The sums of the weights, of shape (count, class_count)."""

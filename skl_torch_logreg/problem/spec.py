@@ -5,7 +5,7 @@ from ..lazy_imports import LAZY_MODULES
 __lazy_modules__ = LAZY_MODULES
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Any
 
 import numpy as np
@@ -47,11 +47,6 @@ class ModelSpecification:
         return not self.l1_ratio and self.bounds is None and not self.has_free_coefs
 
     @property
-    def requires_single_fit(self) -> bool:
-        """Whether only the torch solver, without a problem axis, supports the model."""
-        return self.bounds is not None or self.ranks is not None or self.firth
-
-    @property
     def has_groups(self) -> bool:
         """Whether the penalty has a group lasso term."""
         return self.feature_groups is not None and self.l1_ratio > 0
@@ -61,6 +56,24 @@ class ModelSpecification:
         """Whether some coefficient has no penalty."""
         penalty_factor = self.penalty_factor
         return self.alpha == 0 or (penalty_factor is not None and not penalty_factor.all())
+
+
+class Support:
+    """The families and options of a batch executor. Any other goes to the torch solver."""
+
+    def __init__(self, family_names: set[str], field_names: set[str]) -> None:
+        self._family_names = family_names
+        self._required_defaults = {
+            field.name: field.default
+            for field in fields(ModelSpecification)
+            if field.name not in {*field_names, "class_weight", "tol"}  # `solve` applies these two
+        }
+
+    def includes(self, family_name: str, spec: ModelSpecification) -> bool:
+        return family_name in self._family_names and all(
+            getattr(spec, name) is None if default is None else getattr(spec, name) == default
+            for name, default in self._required_defaults.items()
+        )
 
 
 def create_tolerance(

@@ -12,7 +12,7 @@ from scipy.sparse import csr_array, issparse
 from torch import Tensor
 
 from ..lazy_imports import to_host
-from ..operators.placement import Matrix, take_rows
+from ..operators.placement import Matrix
 from ..operators.tensors import MAX_SCRATCH_ENTRIES, split_range
 from .features import to_matrix, to_solver_matrix
 from .problem_set import ProblemSet
@@ -198,14 +198,9 @@ def _read_label_batches(
     )
     for n_classes in np.unique(class_counts).tolist():
         indices = np.flatnonzero(np.broadcast_to(class_counts == n_classes, stack.count))
-        selects_all = len(indices) == stack.count
-        batch = ProblemSet(
-            len(indices),
-            X if selects_all or not stack.has_stacked_X else take_rows(X, indices),
-            labels if selects_all else labels[indices],
-            weights if selects_all or weights is None or len(weights) == 1 else weights[indices],
-            n_classes,
-        )
+        batch = ProblemSet(stack.count, X, labels, weights, n_classes)
+        if len(indices) < stack.count:
+            batch = batch.select_problems(indices)
         classes = all_classes[problem_codes[class_counts == n_classes, :n_classes]]
         classes = np.broadcast_to(classes, (len(indices), n_classes))
         if class_weight is not None:

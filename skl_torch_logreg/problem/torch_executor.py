@@ -11,7 +11,6 @@ from torch import Tensor
 
 from ..lazy_imports import to_host
 from ..objective.errors import OutOfRangeError
-from ..objective.losses import BinaryLoss, MultinomialLoss
 from ..objective.tolerance import Tolerance
 from ..objective.tuning import TUNING
 from ..operators.data import LocalData
@@ -19,15 +18,18 @@ from ..operators.hardware import get_scratch_entry_count, is_float32_exact
 from ..operators.placement import move_to_device
 from ..operators.problem_axis import SharedOperator, StackedOperator
 from ..operators.shard import Shard
-from ..operators.tensors import MAX_SCRATCH_ENTRIES, as_tensor, split_range
+from ..operators.tensors import MAX_SCRATCH_ENTRIES, split_range
 from ..solvers.driver import Solver
 from ..solvers.objective import Objective
 from ..solvers.selector import BATCH_METHODS
 from .penalties import ParameterBroadcaster, create_penalty
 from .problem_set import BatchResult, ProblemSet
-from .spec import ModelSpecification
-from .targets import compute_off_label_mass
+from .spec import ModelSpecification, Support
 
+SUPPORT = Support(
+    {"binary", "multinomial"},
+    {"alpha", "penalty_factor", "feature_groups", "fit_intercept", "intercept_scaling"},
+)
 _MAX_CPU_CHUNK_SIZE = 128  # more problems take more memory, and make a product no faster
 _GPU_CHUNK_ENTRIES = 2**25
 # A larger intercept cancels the offsets of some columns, which only a single fit subtracts.
@@ -60,26 +62,21 @@ def solve_with_torch(
         result.params[:, :start_count] = starts
     totals = batch.compute_class_totals()
     indices = np.flatnonzero(totals.all(1))  # a class without weight has no finite intercept
-    operator = None
-    if batch.is_shared:
-        operator = SharedOperator(
-            move_to_device(batch.X, device, None, layout.n_outputs * batch.count)
-        )
-    for part in split_range(len(indices), _get_chunk_size(batch, spec, device)):
+    operator = create_shared_operator(batch, device)
+    for part in (
+        split_range(len(indices), _get_chunk_size(batch, spec, device)) if len(indices) else ()
+    ):
         chosen = indices[part]
         # A value of X that is not finite fails its chunk, whose problems are then fitted singly.
         with suppress(OutOfRangeError):
-            data = _create_data(batch, spec, chosen, totals[chosen], operator, device)
+            data = create_data(batch.select_problems(chosen), spec, operator, device)
             previous = None
-            for point in np.flatnonzero(alphas) if len(chosen) else ():
+            for point in np.flatnonzero(alphas):
                 if point < start_count:
                     previous = (
                         torch.from_numpy(result.params[chosen, point]).to(device).mT.flatten(1)
                     )
-                at_alpha = replace(spec, alpha=float(alphas[point]))
-                objective = Objective(
-                    data, create_penalty(at_alpha, 1.0, ParameterBroadcaster(layout, None, device))
-                )
+                objective = create_objective(data, replace(spec, alpha=float(alphas[point])))
                 objective.cache.has_orthogonal_columns = batch.has_orthogonal_columns
                 solver = Solver(
                     objective, tolerance, previous, _round if batch.is_float32 else None
@@ -117,37 +114,33 @@ def _get_chunk_size(batch: ProblemSet, spec: ModelSpecification, device: torch.d
     return get_scratch_entry_count(device, 4 * _GPU_CHUNK_ENTRIES) // 4 // entry_count
 
 
-def _create_data(
-    batch: ProblemSet,
-    spec: ModelSpecification,
-    indices: NDArray[Any],
-    totals: NDArray[Any],
-    operator: Any,
-    device: torch.device,
-) -> LocalData:
-    def select(values: NDArray[Any]) -> Tensor:
-        chosen = as_tensor(values if len(values) == 1 else values[indices]).to(device)
-        return chosen.expand(len(indices), *values.shape[1:])
+def create_shared_operator(batch: ProblemSet, device: torch.device) -> SharedOperator | None:
+    if not batch.is_shared:
+        return None
+    output_count = batch.family.output_count * batch.count
+    return SharedOperator(move_to_device(batch.X, device, None, output_count))
 
-    layout, is_binary = batch.get_layout(spec), batch.class_count == 2
-    loss_type = BinaryLoss if is_binary else MultinomialLoss
-    weights = None if batch.weights is None else select(batch.weights)
-    loss = loss_type(select(batch.labels), weights, batch.class_count)
-    if batch.proportions is not None:
-        loss.off_label_mass = select(
-            compute_off_label_mass(batch.proportions, batch.labels[0], is_binary)[None]
-        )
-    if operator is None:
-        operator = StackedOperator(batch.X[torch.from_numpy(indices).to(batch.X.device)].to(device))
+
+def create_data(
+    batch: ProblemSet, spec: ModelSpecification, operator: Any, device: torch.device
+) -> LocalData:
+    """`operator` is the result of `create_shared_operator`."""
+    layout, totals = batch.get_layout(spec), batch.compute_class_totals().copy()
+    operator = operator or StackedOperator(batch.X.to(device))
     return LocalData(
-        shard=Shard(operator, loss, layout),
+        shard=Shard(operator, batch.create_loss(device), layout),
         layout=layout,
-        loss_type=loss_type,
+        loss_type=batch.family.loss_type,
         class_totals=torch.from_numpy(totals).to(device),
-        total_weight=totals.sum() / max(len(indices), 1),
+        total_weight=totals.sum() / batch.count,
         statistics=operator.statistics,
         dtype=torch.float64,
         resolution=torch.finfo(torch.float32 if batch.is_float32 else torch.float64).eps,
         allows_float32=is_float32_exact(device) and not operator.statistics.is_sparse,
         center=None,
     )
+
+
+def create_objective(data: LocalData, spec: ModelSpecification) -> Objective:
+    broadcaster = ParameterBroadcaster(data.layout, None, data.class_totals.device)
+    return Objective(data, create_penalty(spec, 1.0, broadcaster))

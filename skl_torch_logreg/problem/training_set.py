@@ -12,8 +12,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from ..objective.centering import Centering
+from ..objective.family import Family
 from ..objective.layout import Layout
-from ..objective.losses import BinaryLoss, Loss, MultinomialLoss, OrdinalLoss
 from ..objective.result import SolverResult, Status
 from ..objective.tolerance import Tolerance
 from ..operators.placement import BYTES_PER_PARAMETER
@@ -57,7 +57,10 @@ class TrainingSet:
         ranks = np.arange(len(rows.classes)) if spec.ranks is None else spec.ranks
         totals = self._apply_class_weights()[ranks.argsort()]
         self.is_present = self._find_present_classes(rows.classes[ranks.argsort()], totals)
-        loss_type, layout = self._select_loss_and_layout(spec)
+        self.family = Family.select(int(self.is_present.sum()), self.is_ordinal)
+        if len(self.is_present) > 2 and not self.is_ordinal:  # even with two classes present
+            self.family = replace(self.family, name="multinomial")
+        layout = self.family.create_layout(self.n_features, spec.fit_intercept)
         self._require_memory(replace(layout, n_features=0))
         keeps_columns |= mode == "chunk"
         rows, kept_columns = (
@@ -70,7 +73,7 @@ class TrainingSet:
         layout = replace(layout, n_features=rows.shape[1])
         self._require_memory(layout)
         shard_factory = ShardFactory(
-            loss_type,
+            self.family.loss_type,
             layout,
             torch.from_numpy(totals[self.is_present] / self.weight_unit),
             np.maximum(self.is_present.cumsum() - 1, 0)[ranks],
@@ -93,8 +96,7 @@ class TrainingSet:
     def _apply_prior(self, prior: NDArray[Any]) -> None:
         """Its logits become offsets. A free intercept absorbs their mean, as in a null model."""
         layout = self.data.layout
-        class_count = len(self.is_present)
-        output_count = 1 if class_count == 2 or self.is_ordinal else class_count
+        output_count = Family.select(len(self.is_present), self.is_ordinal).output_count
         validate_prior_rows(prior[:, :-1], output_count)
         prior_coef = self._prior_coef = torch.tensor(prior[:, :-1], device=self.device)
         intercepts = torch.tensor(np.resize(prior[:, -1], layout.n_intercepts), device=self.device)
@@ -151,14 +153,6 @@ class TrainingSet:
         if len(classes) == 1:
             raise ValueError(f"{prefix} the data contains only one class: {classes.tolist()[0]!r}.")
         raise ValueError(f"{prefix} all weights are zero in class {classes[~is_present].tolist()}.")
-
-    def _select_loss_and_layout(self, spec: ModelSpecification) -> tuple[type[Loss], Layout]:
-        n_present, has_intercept = int(self.is_present.sum()), int(spec.fit_intercept)
-        if len(self.is_present) == 2 or (self.is_ordinal and n_present == 2):
-            return BinaryLoss, Layout(self.n_features, 1, has_intercept)
-        if self.is_ordinal:
-            return OrdinalLoss, Layout(self.n_features, 1, n_present - 1)
-        return MultinomialLoss, Layout(self.n_features, n_present, n_present * has_intercept)
 
     def _create_objective(self) -> Objective:
         spec, per_parameter = (

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ..operators.shard import Block, Point
 from .basis import Basis, find_basis
+from .leverage import compute_logit_covariances
 from .objective import Objective, State
 
 
@@ -71,15 +72,11 @@ class FirthObjective(Objective):
 
 
 def _compute_unit_leverages(block: Block, point: Point, inverse_root: Tensor) -> Tensor:
-    n_features, logits = block.layout.n_features, block.compute_logits(point)
-    variances = logits.new_zeros(len(logits), 1)
-    for root_columns in inverse_root.to(logits.device).split(
-        64, dim=1
-    ):  # so that sparse X needs no n x d array
-        whitened = block.design.multiply(root_columns[:n_features]) + root_columns[n_features:].sum(
-            0
-        )
-        variances += whitened.square_().sum(1, keepdim=True)
+    logits = block.compute_logits(point)
+    variances = sum(  # in parts, so that a sparse X needs no n x d array
+        compute_logit_covariances(block.design, block.layout, columns)[:, 0]
+        for columns in inverse_root.to(logits.device).split(64, dim=1)
+    )
     return variances * logits.sigmoid() * logits.neg().sigmoid()
 
 

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from scipy.linalg import lapack, null_space, solve_triangular
+from scipy.linalg import null_space
 from scipy.optimize import nnls
 from torch import Tensor
 
@@ -17,6 +17,7 @@ from ..lazy_imports import to_host
 from ..objective.group_penalty import GroupPenalty
 from ..objective.tuning import TUNING
 from ..operators.shard import Block
+from .generalized_inverse import GeneralizedInverse
 from .objective import Objective
 
 type Array = NDArray[Any]
@@ -73,14 +74,10 @@ def _find_null_directions(objective: Objective, indices: Tensor) -> Array:
     matrix = gram[np.ix_(columns, columns)]
     if layout.n_outputs > 1:
         matrix *= (outputs[:, None] == outputs) - 1 / layout.n_outputs
-    scales = np.where(matrix.diagonal() > 0, matrix.diagonal(), 1.0) ** -0.5
-    factor, pivots, rank, _ = lapack.dpstrf(matrix * scales * scales[:, None], TUNING.tie_pivot)
-    basis = np.empty((len(matrix), len(matrix) - rank))
-    basis[pivots[:rank] - 1] = -solve_triangular(factor[:rank, :rank], factor[:rank, rank:])
-    basis[pivots[rank:] - 1] = np.eye(len(matrix) - rank)
-    basis[abs(basis) < _ROUNDING_TOLERANCE] = 0.0
-    directions: Array = basis * scales[:, None]
-    return directions
+    diagonal = matrix.diagonal()
+    directions = GeneralizedInverse(matrix, np.ones(len(matrix), bool)).compute_null_space(diagonal)
+    is_noise = directions**2 * diagonal[:, None] < _ROUNDING_TOLERANCE**2
+    return np.where(is_noise & (diagonal[:, None] > 0), 0.0, directions)
 
 
 def _minimize_norm(

@@ -10,15 +10,19 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
-from ..objective.curvature import MultinomialCurvature
+from ..objective.layout import Layout
 from ..objective.losses import Loss
 from ..objective.norm_hessian import NormHessian
 from ..operators.dense import DenseDesign
 from ..operators.design import Design
-from ..operators.row_space import factorize_rows
+from ..operators.hessian import assemble_hessian
+from ..operators.row_space import factorize_row_gram, factorize_rows
 from ..operators.sparse import SparseDesign
 from ..operators.tensors import MAX_SCRATCH_ENTRIES, split_range
+from .generalized_inverse import GeneralizedInverse
+from .leverage import compute_hat_matrices, compute_logit_covariances
 
 _BLOCK_ENTRIES = 2**17  # in a temporary that should stay in cache
 _MIN_BLOCK_ROWS = 128
@@ -83,10 +87,7 @@ def _factorize_scaled_rows(design: Design, scales: Tensor) -> Tensor:
     row_count, feature_count = design.shape
     if isinstance(design, SparseDesign):
         scaled = design.standardize(scales * 0, scales, torch.float64).matrix
-        row_gram = torch.from_numpy((scaled @ scaled.T).toarray())
-        row_gram.diagonal().mul_(1 + 1e-12).add_(1e-300)  # rows may repeat, or be zero
-        cholesky_factor: Tensor = torch.linalg.cholesky_ex(row_gram)[0]
-        return cholesky_factor
+        return factorize_row_gram(torch.from_numpy((scaled @ scaled.T).toarray()))
     return factorize_rows(
         design.select_columns(part).to_dense(torch.float64) * scales[part]
         for part in split_range(feature_count, MAX_SCRATCH_ENTRIES // row_count)
@@ -95,69 +96,35 @@ def _factorize_scaled_rows(design: Design, scales: Tensor) -> Tensor:
 
 def compute_row_deletion(model: QuadraticModel) -> RowDeletion:
     """Use an explicit Hessian, whose memory is quadratic in the parameter count."""
-    (row_count, output_count), root = model.logits.shape, _compute_covariance_root(model)
+    row_count, output_count = model.logits.shape
+    layout = Layout(model.design.shape[1], output_count, output_count)
+    root = _compute_covariance_root(model, layout)
+    block_row_count = max(_BLOCK_ENTRIES // (output_count * root.shape[1]), _MIN_BLOCK_ROWS)
     loss = model.loss.with_weights(model.deleted_fractions[:, 0])
     residuals = loss.compute_value_and_residual(model.logits)[1]
-    changes, leverages = torch.empty_like(residuals), residuals.new_empty(row_count)
     identity = torch.eye(output_count, dtype=torch.float64) * (1 + _MIN_COMPLEMENT)
-    for rows in split_range(row_count, max(_BLOCK_ENTRIES // root.shape[1], _MIN_BLOCK_ROWS)):
-        whitened = model.design.select_rows(rows).multiply_affine(root)
-        if output_count == 1:
-            changes[rows, 0] = torch.linalg.vector_norm(whitened, dim=1).square_()
-            continue
-        whitened = whitened.unflatten(1, (output_count, -1))
-        covariances = whitened @ whitened.mT
+    changes, leverages = torch.empty_like(residuals), residuals.new_empty(row_count)
+    for rows in split_range(row_count, block_row_count):
+        covariances = compute_logit_covariances(model.design.select_rows(rows), layout, root)
         curvature = loss.select_rows(rows).compute_curvature(model.logits[rows])
-        hat = torch.stack([curvature.multiply(c.clone()) for c in covariances.unbind(2)], 2)
-        adjusted = torch.linalg.solve_ex(identity - hat, residuals[rows, :, None])[0]
-        changes[rows] = (covariances @ adjusted)[..., 0]
+        hat = compute_hat_matrices(curvature, covariances)
+        if output_count == 1:
+            adjusted = residuals[rows, :, None] / (identity - hat.clamp_max_(1.0))
+        else:
+            adjusted = torch.linalg.solve_ex(identity - hat, residuals[rows, :, None])[0]
+        changes[rows] = (covariances * adjusted.mT).sum(2)
         leverages[rows] = hat.diagonal(0, 1, 2).sum(1)
-    if output_count == 1:  # `changes` holds S
-        hat = loss.compute_curvature(model.logits).multiply(changes.clone()).clamp_max_(1.0)
-        changes, leverages = changes * residuals / (identity - hat), hat[:, 0]
     return RowDeletion(changes, leverages)
 
 
-def _compute_hessian(model: QuadraticModel) -> Tensor:
+def _compute_covariance_root(model: QuadraticModel, layout: Layout) -> Tensor:
+    """R with R R' a generalised inverse of H. A null direction of H changes no probability."""
     curvature = model.loss.compute_curvature(model.logits)
-    width, output_count = model.ridge.shape
-    if isinstance(curvature, MultinomialCurvature):
-        blocks = model.ridge.new_zeros(width, output_count, width, output_count)
-        for first in range(output_count - 1):
-            others = torch.arange(first + 1, output_count)
-            weights = curvature.compute_edge_weights(torch.full_like(others, first), others)
-            for second, gram in enumerate(model.design.compute_grams(weights), first + 1):
-                blocks[:, first, :, second] = blocks[:, second, :, first] = -gram
-                blocks[:, first, :, first] += gram
-                blocks[:, second, :, second] += gram
-        hessian = blocks.view(model.ridge.numel(), -1)
-    else:
-        hessian = model.design.compute_grams(curvature.compute_output_curvature())[0]
+    hessian = assemble_hessian(model.design, curvature, layout, torch.float64)
     hessian.diagonal().add_(model.ridge.flatten())
     if model.norm_hessian is not None:
         hessian += model.norm_hessian.compute_matrix(torch.arange(len(hessian)))
-    return hessian
-
-
-def _compute_covariance_root(model: QuadraticModel) -> Tensor:
-    """R with R R' = inv(H), of shape (feature_count + 1, output_count * free_count).
-
-    A tiny ridge makes H invertible. It leaves S unchanged, since a direction in the null space of H
-    changes no probability.
-    """
-    hessian = _compute_hessian(model)
-    indices = (model.is_free.flatten() & (hessian.diagonal() > 0)).nonzero()[:, 0]
-    scales = hessian.diagonal()[indices].rsqrt()
-    hessian = hessian[indices[:, None], indices].mul_(scales).mul_(scales[:, None])
-    for exponent in range(-13, 1):
-        hessian.diagonal().fill_(1 + 10.0**exponent)
-        factor, error_code = torch.linalg.cholesky_ex(hessian, upper=True)
-        if not error_code:
-            break
-    width, output_count = model.ridge.shape
-    root = hessian.new_zeros(width * output_count, max(len(indices), 1))
-    root[indices, : len(indices)] = torch.linalg.solve_triangular(
-        factor, scales.diag(), upper=True, left=False
-    )
-    root = root.view(width, output_count, -1)
-    return (root - root.mean(1, keepdim=True) if output_count > 1 else root).flatten(1)
+    inverse = GeneralizedInverse(hessian.numpy(), model.is_free.flatten().numpy())
+    root = pad(torch.from_numpy(inverse.root), (0, 0 if inverse.rank else 1))
+    root = root.view(-1, layout.n_outputs, root.shape[1])
+    return (root - root.mean(1, keepdim=True) if layout.n_outputs > 1 else root).flatten(0, 1)

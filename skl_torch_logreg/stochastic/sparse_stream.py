@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from ..objective.family import Family
 from ..objective.layout import Layout
 from ..objective.losses import OrdinalLoss
 from ..problem.dataset import LocalDataset
@@ -65,7 +66,7 @@ class SparseChunk:
         spec, (row_count, feature_count) = self._spec, self._dataset.shape
         class_count = len(self._class_totals)
         mean_weight = float(self._class_totals.sum()) / row_count
-        output_count = 1 if class_count == 2 or spec.ranks is not None else class_count
+        output_count = Family.select(class_count, spec.ranks is not None).output_count
         subject = f"A model with {class_count:,} classes and {feature_count:,} features"
         require_memory(
             24 * output_count * feature_count, CPU, subject, "Use fewer classes or features."

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.special import chdtrc, fdtrc, stdtr, stdtrit
 
-from ..model.generalized_inverse import compute_squared_row_norms
+from ...solvers.generalized_inverse import compute_squared_row_norms
 
 _MIN_NULL_FRACTION = 1e-8  # of a variance; above the rounding error
 _MAX_UNDERSTATED_FRACTION = 0.01  # of a variance, that a sandwich estimator may omit

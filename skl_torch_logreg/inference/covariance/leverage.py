@@ -5,10 +5,9 @@ from typing import Any
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch import Tensor
 
-from ...operators.shard import Block
 from ...operators.tensors import MAX_SCRATCH_ENTRIES, split_range
+from ...solvers.leverage import compute_hat_matrices, compute_logit_covariances
 from ..model.identification import Identification
 from .sampling_design import SamplingDesign
 
@@ -31,10 +30,11 @@ def compute_jackknife_residuals(
     block_row_count = max(MAX_SCRATCH_ENTRIES // (logit_count * max(root.shape[1], logit_count)), 1)
     for block, logits in zip(likelihood.blocks, likelihood.logits, strict=True):
         for part in split_range(len(logits), block_row_count):
-            sub_block = Block(
-                block.design.select_rows(part), block.loss.select_rows(part), block.layout, False
+            covariances = compute_logit_covariances(
+                block.design.select_rows(part), block.layout, root
             )
-            leverages = _compute_leverages(sub_block, logits[part], root).numpy()
+            curvature = block.loss.select_rows(part).compute_curvature(logits[part])
+            leverages = compute_hat_matrices(curvature, covariances).numpy()
             rows = slice(row_offset, row_offset + len(leverages))
             row_offset = rows.stop
             if frequencies is not None:
@@ -48,18 +48,6 @@ def compute_jackknife_residuals(
                 )
             residuals[rows] = np.linalg.solve(complement, residuals[rows, :, None])[..., 0]
     return residuals
-
-
-def _compute_leverages(block: Block, logits: Tensor, root: Tensor) -> Tensor:
-    """For each row, the curvature of its loss times the covariance of its logits."""
-    layout = block.layout
-    coef_root = root[: layout.n_coefs].reshape(layout.n_features, -1)
-    whitened = block.design.multiply(coef_root).unflatten(1, (layout.n_outputs, root.shape[1]))
-    if layout.n_intercepts:
-        whitened = whitened + root[layout.n_coefs :]
-    curvature = block.loss.compute_curvature(logits)
-    covariances = whitened @ whitened.mT
-    return torch.stack([curvature.multiply(column.clone()) for column in covariances.unbind(2)], 2)
 
 
 def find_single_cluster_directions(

@@ -7,11 +7,13 @@ import torch
 from numpy.typing import NDArray
 from scipy.sparse import csr_array
 
+from ...objective.layout import Layout
 from ...operators.data import LocalData
 from ...operators.tensors import MAX_SCRATCH_ENTRIES, split_range
 from ...problem.leave_one_out import MAX_EXPLICIT_PARAMETERS
 from ...problem.training_set import TrainingSet
-from ..model.generalized_inverse import GeneralizedInverse
+from ...solvers.generalized_inverse import GeneralizedInverse
+from ...solvers.leverage import compute_logit_covariances
 
 _MIN_CANDIDATE_LEVERAGE = 0.99
 
@@ -39,7 +41,9 @@ def find_unidentified_rows(training_set: TrainingSet, leverages: NDArray[Any]) -
 
     root = torch.from_numpy(invert_gram(has_weight).root)
     norms = [
-        design.select_rows(rows).multiply_affine(root).square_().sum(1, keepdim=True)
+        compute_logit_covariances(design.select_rows(rows), Layout(design.shape[1], 1, 1), root)[
+            :, 0
+        ]
         for rows in split_range(len(leverages), MAX_SCRATCH_ENTRIES // len(is_free))
     ]
     is_candidate = (torch.cat(norms) > _MIN_CANDIDATE_LEVERAGE) & has_weight

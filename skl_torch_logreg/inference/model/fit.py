@@ -54,6 +54,7 @@ class Fit:
         self.spec = spec
         # Empty columns are kept, since each has a row in the table.
         training_set = TrainingSet(dataset, spec, CPU, keeps_columns=True)
+        self._family = training_set.family
         self.weight_unit = training_set.weight_unit
         self.n_observations = float(dataset.compute_class_totals().sum())
         self.is_class_weighted = bool(
@@ -113,9 +114,7 @@ class Fit:
 
     @property
     def family(self) -> str:
-        if self.spec.ranks is not None:
-            return "ordinal"
-        return "multinomial" if self.data.layout.n_outputs > 1 else "binary"
+        return "ordinal" if self.spec.ranks is not None else self._family.name
 
 
 def read_training_dataset(

@@ -9,8 +9,8 @@ from scipy.sparse import csr_array
 
 from ...estimators.base import STOCHASTIC_SOLVERS
 from ...objective.errors import OutOfRangeError
+from ...solvers.generalized_inverse import GeneralizedInverse
 from .fit import Fit
-from .generalized_inverse import GeneralizedInverse
 from .likelihood import Likelihood
 
 # In log-likelihood, a gap of g leaves each coefficient within sqrt(2 g) standard errors.

@@ -18,9 +18,9 @@ from ...operators.shard import Block
 from ...problem.dataset import LocalDataset
 from ...solvers.driver import Solver
 from ...solvers.factorization import MIN_PIVOT
+from ...solvers.generalized_inverse import GeneralizedInverse
 from ...solvers.objective import Objective
 from ..model.fit import Fit
-from ..model.generalized_inverse import GeneralizedInverse
 from ..model.identification import Identification
 
 _NULL_TOLERANCE = Tolerance(1e-12)

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from scipy.linalg import lapack
 from scipy.sparse import csr_array
 
-from ...solvers.factorization import MIN_PIVOT, compute_pivoted_cholesky
+from .factorization import MIN_PIVOT, compute_pivoted_cholesky
 
 
 class GeneralizedInverse:
