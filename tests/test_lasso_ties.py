@@ -96,3 +96,12 @@ def test_a_unique_optimum_stays_in_the_kernel(spy):
     for shape in ((200, 10), (40, 300), (200, 10, 3)):
         LogisticRegression(alpha=3, l1_ratio=1).fit(*simulate(*shape))
     assert not preparations
+
+
+def test_gap_covers_the_rounding_of_the_selected_optimum():
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(200, 1))
+    X = np.hstack((x + 1e5, x + 1e5, rng.normal(size=(200, 2)))).astype(np.float32)
+    y = rng.random(200) < expit(3 * x[:, 0])
+    model = LogisticRegression(l1_ratio=1).fit(X, y)
+    assert estimate_relative_gap(model, X, y) <= model.optimality_gap_ + 1e-10

@@ -7,11 +7,13 @@ hold each parameter's lasso weight, lower bound and upper bound.
 
 import math
 
+import numpy as np
+
 from ..objective.formulas import soft_threshold
 from . import scalar_math as xp
 from .bundles import Bundle
-from .decorators import leaf
-from .linalg import Array, add_scaled, copy, rotate, solve
+from .decorators import leaf, subroutine
+from .linalg import Array, add_scaled, copy, find_minimum, rotate, solve
 
 ACTIVE_SET = Bundle("active_set", 1)
 
@@ -36,7 +38,7 @@ def sweep(hessian: Array, limits: Array, params: Array, gradient: Array) -> floa
     return decrease
 
 
-@leaf
+@subroutine
 def minimize_on_free_set(
     factor: Array, limits: Array, params: Array, negative_slope: Array, direction: Array
 ) -> int:
@@ -45,13 +47,15 @@ def minimize_on_free_set(
     `factor` is the upper Cholesky factor of the Hessian. All but `limits` are overwritten. Returns
     the number of parameters that were fixed, each of which costs a quadratic update of `factor`.
     """
-    fixed_count = 0
+    fixed_count, zero_steps = 0, np.empty(len(params))
     for _ in range(3 * len(params)):
         copy(negative_slope, direction)
         curvature = solve(factor, direction)
         if not curvature > 0.0:
             break
-        step_size, blocking, end_value = _search_line(limits, params, direction, curvature)
+        step_size, blocking, end_value = _search_line(
+            limits, params, direction, curvature, zero_steps
+        )
         for j in range(len(params)):
             old = params[j]
             params[j] += step_size * direction[j]
@@ -70,34 +74,34 @@ def minimize_on_free_set(
 
 @leaf
 def _search_line(
-    limits: Array, params: Array, direction: Array, curvature: float
+    limits: Array, params: Array, direction: Array, curvature: float, zero_steps: Array
 ) -> tuple[float, int, float]:
     """The exact step size, the parameter that blocks the step (or -1), and its value there.
 
     Each parameter that crosses zero raises the slope, which brings the minimum nearer.
     """
-    crossed_step, crossed_index, minimizer = 0.0, -1, 1.0
-    for _ in range(len(params) + 1):
-        step_size, blocking, end_value, is_bound = minimizer, -1, 0.0, False
-        for j in range(len(params)):
-            if direction[j] == 0.0:
-                continue
-            bound = limits[2 if direction[j] > 0.0 else 1, j]
-            to_bound = (bound - params[j]) / direction[j]
-            to_zero = -params[j] / direction[j]
-            if to_bound <= step_size:
-                step_size, blocking, end_value, is_bound = max(to_bound, 0.0), j, bound, True
-            approaches_zero = limits[0, j] > 0.0 and (params[j] > 0.0) == (direction[j] < 0.0)
-            is_ahead = to_zero > crossed_step or (to_zero == crossed_step and j > crossed_index)
-            if approaches_zero and is_ahead and to_zero < step_size:
-                step_size, blocking, end_value, is_bound = to_zero, j, 0.0, False
-        if blocking < 0 or is_bound:
+    bound_step, bound_index, bound_value = math.inf, -1, 0.0
+    for j in range(len(params)):
+        slope, zero_steps[j] = direction[j], math.inf
+        if slope == 0.0:
+            continue
+        bound = limits[2 if slope > 0.0 else 1, j]
+        if (bound - params[j]) / slope < bound_step:
+            bound_step, bound_index, bound_value = (bound - params[j]) / slope, j, bound
+        if limits[0, j] > 0.0 and (params[j] > 0.0) == (slope < 0.0):
+            zero_steps[j] = -params[j] / slope
+    minimizer = 1.0
+    for _ in range(len(params)):
+        j = find_minimum(zero_steps)
+        if not zero_steps[j] < min(minimizer, bound_step):
             break
-        crossed_step, crossed_index = step_size, blocking
-        minimizer -= 2.0 * limits[0, blocking] * abs(direction[blocking]) / curvature
-        if minimizer <= step_size:
-            break
-    return step_size, blocking, end_value
+        minimizer -= 2.0 * limits[0, j] * abs(direction[j]) / curvature
+        if minimizer <= zero_steps[j]:
+            return zero_steps[j], j, 0.0
+        zero_steps[j] = math.inf
+    if bound_step <= minimizer:
+        return max(bound_step, 0.0), bound_index, bound_value
+    return minimizer, -1, 0.0
 
 
 @leaf

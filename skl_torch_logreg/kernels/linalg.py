@@ -54,6 +54,16 @@ def rotate(left: Array, right: Array, cosine: float, sine: float) -> None:
         right[index] = cosine * right[index] - sine * old_left
 
 
+@leaf
+@interpret_as(lambda vector: vector.argmin())
+def find_minimum(vector: Array) -> int:
+    """The index of the first smallest entry."""
+    best_index = 0
+    for index in range(1, len(vector)):
+        best_index = index if vector[index] < vector[best_index] else best_index
+    return best_index
+
+
 @subroutine
 def allocate_square(size: int) -> Array:
     """Zeros, padded to a whole number of tiles."""

@@ -176,17 +176,17 @@ class TrainingSet:
             spec, self.data.layout, self.dtype == torch.float32, self.weight_unit
         )
 
-    def create_solver(self, start: Tensor | None) -> Solver:
-        def round_trip(params: Tensor) -> Tensor:
-            return self.from_model(self.to_model(params))
+    def _round_params(self, params: Tensor) -> Tensor:
+        return self.from_model(self.to_model(params))
 
+    def create_solver(self, start: Tensor | None) -> Solver:
         is_shifted = self.spec.bounds is not None and self.data.layout.n_outputs > 1
         is_shifted |= self.data.center is not None or self.prior is not None
         is_rounded = self.dtype == torch.float32 or is_shifted
         tolerance = self.create_tolerance(self.spec)
         if start is None and self.spec.prior_intercept is not None:
             start = self.compute_initial_params(None)  # the prior
-        return Solver(self.objective, tolerance, start, round_trip if is_rounded else None)
+        return Solver(self.objective, tolerance, start, self._round_params if is_rounded else None)
 
     def compute_initial_params(self, start: Model | None) -> Tensor:
         """Convert `start` to solver parameters, clipped to the bounds.
@@ -292,7 +292,8 @@ class TrainingSet:
         params = self.from_model(
             (torch.from_numpy(result.coef), torch.from_numpy(result.intercept))
         )
-        if (selected := select_least_norm_optimum(self.objective, params)) is None:
+        selected = select_least_norm_optimum(self.objective, params, self._round_params)
+        if selected is None:
             return result
         coef, intercept = (part.numpy(force=True) for part in self.to_model(selected[0]))
         gap = result.gap + selected[1]

@@ -4,6 +4,7 @@ All the optima have the same probabilities and gradient. They differ only in the
 whose gradients equal their lasso weights, and only along directions that change no probability.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -26,7 +27,9 @@ _ROUNDING_TOLERANCE = 1e-6  # relative; the dependence of float32 columns is no 
 _MAX_RELATIVE_INCREASE = 1e-8  # of the objective, from rounding errors
 
 
-def select_least_norm_optimum(objective: Objective, params: Tensor) -> tuple[Tensor, float] | None:
+def select_least_norm_optimum(
+    objective: Objective, params: Tensor, round_params: Callable[[Tensor], Tensor]
+) -> tuple[Tensor, float] | None:
     """That optimum and its objective's relative increase, or None if `params` are to be kept."""
     penalty, layout = objective.penalty, objective.layout
     if penalty.lasso is None or isinstance(penalty, GroupPenalty) or penalty.ridge.any():
@@ -53,7 +56,7 @@ def select_least_norm_optimum(objective: Objective, params: Tensor) -> tuple[Ten
     optimum = params.index_copy(0, indices, params.new_tensor(_minimize_norm(directions, *vectors)))
     if layout.has_shared_output:
         optimum[layout.n_coefs + 1 :] += (optimum - params)[layout.n_coefs]
-    increase = objective.compute_value(optimum) / state.value - 1
+    increase = objective.compute_value(round_params(optimum)) / state.value - 1
     return (optimum, max(increase, 0.0)) if increase <= _MAX_RELATIVE_INCREASE else None
 
 
