@@ -130,7 +130,7 @@ class _RidgeFit(torch.autograd.Function):
 
 def _fit_batch(batch: ProblemSet, spec: ModelSpecification) -> Tensor:
     X, layout = batch.X, batch.get_layout(spec)
-    columns = Columns(layout.n_features, None, None)
+    columns = Columns(layout.feature_count, None, None)
 
     def explain_error(index: int, error: Exception) -> None:
         with explain_numeric_errors(batch.get_problem(index, spec)[0], lambda: columns):
@@ -138,13 +138,13 @@ def _fit_batch(batch: ProblemSet, spec: ModelSpecification) -> Tensor:
 
     options = SolveOptions(X.device, _MAX_ITERATIONS, on_error=explain_error)
     solutions = solve(batch, spec, np.array([spec.alpha]), options)
-    params = np.empty((batch.count, layout.n_outputs, layout.n_features + 1))
+    params = np.empty((batch.count, layout.output_count, layout.feature_count + 1))
     if solutions.batch is not None:
         params = solutions.batch.params[:, 0]
     for (index, _), result in solutions.torch_results.items():
         warn_unless_converged(result, columns, _MAX_ITERATIONS)
         params[index] = solutions.get_model(index, 0)
-    if layout.n_outputs > 1:
+    if layout.output_count > 1:
         params[..., -1] -= params[..., -1].mean(1, keepdims=True)
     return torch.from_numpy(params).to(X.device)
 

@@ -64,7 +64,7 @@ class Chunk:
     ) -> tuple[Tensor | None, torch.dtype, bool]:
         """Return `Data.center`, `Data.dtype` and `Data.allows_float32`."""
         X, _, weights = self._prepare_shard_inputs(shard_factory, classes, columns)
-        offsets = find_offsets(X, weights, shard_factory.layout.n_outputs)
+        offsets = find_offsets(X, weights, shard_factory.layout.output_count)
         center, has_offsets = offsets if shard_factory.may_center else None, offsets is not None
         return (
             center,

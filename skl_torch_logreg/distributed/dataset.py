@@ -51,14 +51,14 @@ class ClusterDataset:
             axis=0,
         )
 
-    def drop_empty_columns(self, n_outputs: int) -> tuple["ClusterDataset", NDArray[Any] | None]:
+    def drop_empty_columns(self, output_count: int) -> tuple["ClusterDataset", NDArray[Any] | None]:
         """Takes one round, so it runs only if messages are large relative to a group's entries."""
         row_count, feature_count = self.shape
         is_sparse = all(summary.is_sparse for summary in self.summaries.values())
         if (
             not is_sparse
-            or 8 * feature_count * n_outputs * len(self.groups)
-            < self._compute_statistics().n_stored
+            or 8 * feature_count * output_count * len(self.groups)
+            < self._compute_statistics().stored_count
         ):
             return self, None
         nonempty_columns = _call_on_groups(

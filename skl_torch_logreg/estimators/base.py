@@ -173,7 +173,7 @@ class LogisticEstimator(PredictionMixin, SklearnHooks, ClassifierMixin, BaseEsti
         trainer, history, result = training.trainer, training.history, None
         model = trainer.get_model() if net is None else net.module_.get_parameters()
         if isinstance(trainer, ExactTrainer):
-            result = trainer.finish(model if net or not trainer.solver.values else None)
+            result = trainer.create_result(model if net or not trainer.solver.values else None)
             if not training.is_stopped:
                 warn_unless_converged(result, self._get_columns(), self.max_iter)
             self._set_attributes_from_result(result, 0)

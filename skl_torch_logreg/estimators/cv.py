@@ -289,7 +289,7 @@ class TorchLogisticClassifierCV(LogisticCoefficients):
         else:
             with self._create_reporters(callback_arguments):
                 trainer = ExactTrainer(TrainingSet(dataset, spec, device), model)
-                self._set_attributes_from_result(trainer.finish(model), 0)
+                self._set_attributes_from_result(trainer.create_result(model), 0)
         self._set_search_attributes(search_result)
 
     def _set_selected_penalty(self, indices: NDArray[Any]) -> None:

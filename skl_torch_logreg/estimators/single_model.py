@@ -277,7 +277,7 @@ class SingleModelEstimator(LogisticEstimator):
             self._copy_to_module(trainer.get_model(), trainer.training_set.device),
             self.classes_,
             **trainer.get_net_params(is_scheduled=contains_callback(callbacks, LRScheduler)),
-            max_epochs=training.n_epochs,
+            max_epochs=training.epoch_count,
             callbacks=callbacks,
             train_split=validation_set and ValidSplit(self.validation_fraction),
             iterator_valid__batch_size=validation_set.shape[0]

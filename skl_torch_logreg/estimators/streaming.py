@@ -3,7 +3,7 @@
 `_stream` has these keys, of which only the first is always present:
 
     n_rows           the rows of `fit` and of all the chunks
-    restart_row      `n_rows` at the last drift alarm
+    restart_row      `row_count` at the last drift alarm
     drift, labels    the statistics of `DriftDetector` and of `update_label_counts`
     descent, net     the state of dense descent, and of the skorch net
     sparse           a `SparseState`, or its dict in a copy or a pickle

@@ -55,11 +55,11 @@ def _evaluate_rows(
         logits, residuals = per_row[0][start:stop], per_row[1][start:stop]
         fill(logits, params[0, last])
         _add_product(X, (start, stop), params, per_row[:1], np.bool_(False))
-        own_signs, own_weights = signs[start:stop], weights[start:stop]
+        tile_signs, problem_weights = signs[start:stop], weights[start:stop]
         for i in range(len(logits)):
-            weight = own_weights[i] if len(weights) else 1.0
-            row_loss, error_probability = compute_binary_loss(xp, own_signs[i] * logits[i])
-            residuals[i] = residual = weight * own_signs[i] * error_probability
+            weight = problem_weights[i] if len(weights) else 1.0
+            row_loss, error_probability = compute_binary_loss(xp, tile_signs[i] * logits[i])
+            residuals[i] = residual = weight * tile_signs[i] * error_probability
             loss += weight * row_loss
             residual_sum += residual
         _add_product(X, (start, stop), per_row[1:], gradient, np.bool_(True))

@@ -72,9 +72,11 @@ def compute_dual_point(
     squared_norm = _linearize(problem, state, changes, residuals)
     excess_count = 0
     for k in range(len(changes)):
-        own, weights = changes[k], problem.weights
-        for i in range(len(own)):
-            excess_count += 0 if (abs(own[i]) <= MAX_LOGIT_CHANGE) | (weights[i] == 0.0) else 1
+        class_changes, weights = changes[k], problem.weights
+        for i in range(len(class_changes)):
+            excess_count += (
+                0 if (abs(class_changes[i]) <= MAX_LOGIT_CHANGE) | (weights[i] == 0.0) else 1
+            )
     return math.inf if excess_count > 0 else DIVERGENCE_FACTOR * abs(squared_norm)
 
 

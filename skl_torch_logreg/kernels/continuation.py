@@ -40,14 +40,14 @@ def _run_stages(
 
     From the null model, a weak penalty would admit far more groups than the optimum has.
     """
-    everything, priorities = workspace.everything, workspace.direction
+    all_parameters, priorities = workspace.all_parameters, workspace.direction
     evaluate(problem, state, workspace.free)
-    correlate(problem, everything, state.residuals, state.params, state.gradient)
+    correlate(problem, all_parameters, state.residuals, state.params, state.gradient)
     compute_priorities(groups, problem.lasso, state.params, state.gradient, priorities)
     factor = 0.0
     for priority in priorities:
         factor = max(factor, priority) if priority < math.inf else factor
-    subset, is_continuation, losses = everything, False, np.empty(_MAX_STAGE_ITERATIONS)
+    subset, is_continuation, losses = all_parameters, False, np.empty(_MAX_STAGE_ITERATIONS)
     tolerances = Tolerances(_STAGE_TOLERANCE, math.inf, 1.0)
     while (factor := factor / _STAGE_FACTOR) > _STAGE_FACTOR:
         set_penalty(problem, penalty, alpha * factor, workspace.origin)
@@ -56,7 +56,7 @@ def _run_stages(
             state,
             workspace,
             solver,
-            subset if is_continuation else everything,
+            subset if is_continuation else all_parameters,
             is_continuation,
             tolerances,
             losses,

@@ -105,11 +105,11 @@ def add_gram(X: Array, row_start: int, row_stop: int, scales: Array, out: Array)
     for index in range(column_count, len(out)):
         fill(chunk[index], 0.0)
     for start in range(row_start, row_stop, CHUNK_ROWS):
-        own_scales = scales[start : min(start + CHUNK_ROWS, row_stop)]
+        row_scales = scales[start : min(start + CHUNK_ROWS, row_stop)]
         for j in range(column_count):
             values, target = X[start:, j], chunk[j]
-            for i in range(len(own_scales)):
-                target[i] = own_scales[i] * values[i]
-        copy(own_scales, chunk[column_count])
+            for i in range(len(row_scales)):
+                target[i] = row_scales[i] * values[i]
+        copy(row_scales, chunk[column_count])
         for first in range(0, len(out), TILE):
-            add_panel(chunk, first, len(own_scales), 1.0, out)
+            add_panel(chunk, first, len(row_scales), 1.0, out)

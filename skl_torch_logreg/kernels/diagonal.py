@@ -13,10 +13,10 @@ def compute_centered_diagonal(
     problem: Problem, state: State, subset: Subset, means: Array, inverse: Array
 ) -> None:
     """An intercept with a lasso term may be fixed at zero, so it absorbs nothing."""
-    (positions, offsets), width = subset, problem.width
+    (positions, indptr), width = subset, problem.width
     for k in range(len(state.logits)):
         total = math.inf
-        for index in range(offsets[k + 1] - 1, offsets[k] - 1, -1):
+        for index in range(indptr[k + 1] - 1, indptr[k] - 1, -1):
             position = positions[index]
             column = position - k * width
             first, second = compute_column_moments(problem.columns, column, state.curvatures[k])
@@ -30,24 +30,24 @@ def compute_centered_diagonal(
 @leaf
 def shift_gradient(subset: Subset, means: Array, gradient: Array) -> None:
     """In place, the gradient with respect to the parameters of the centred columns."""
-    positions, offsets = subset
-    for k in range(len(offsets) - 1):
-        if offsets[k + 1] > offsets[k]:
-            intercept_slope = gradient[positions[offsets[k + 1] - 1]]
-            for index in range(offsets[k], offsets[k + 1]):
+    positions, indptr = subset
+    for k in range(len(indptr) - 1):
+        if indptr[k + 1] > indptr[k]:
+            intercept_slope = gradient[positions[indptr[k + 1] - 1]]
+            for index in range(indptr[k], indptr[k + 1]):
                 gradient[positions[index]] -= means[positions[index]] * intercept_slope
 
 
 @leaf
 def shift_step(subset: Subset, means: Array, step: Array) -> None:
     """In place, from the centred columns back. The result avoids the softmax null space."""
-    positions, offsets = subset
-    for k in range(len(offsets) - 1):
-        if offsets[k + 1] > offsets[k]:
+    positions, indptr = subset
+    for k in range(len(indptr) - 1):
+        if indptr[k + 1] > indptr[k]:
             shift = 0.0
-            for index in range(offsets[k], offsets[k + 1]):
+            for index in range(indptr[k], indptr[k + 1]):
                 shift += means[positions[index]] * step[positions[index]]
-            step[positions[offsets[k + 1] - 1]] -= shift
+            step[positions[indptr[k + 1] - 1]] -= shift
     center_classes(subset, step)
 
 
@@ -57,11 +57,11 @@ def center_classes(subset: Subset, vector: Array) -> None:
 
     Every class must have the same columns in `subset`.
     """
-    positions, offsets = subset
-    output_count = len(offsets) - 1
-    for index in range(offsets[1] if output_count > 1 else 0):
+    positions, indptr = subset
+    output_count = len(indptr) - 1
+    for index in range(indptr[1] if output_count > 1 else 0):
         mean = 0.0
         for k in range(output_count):
-            mean += vector[positions[offsets[k] + index]] / output_count
+            mean += vector[positions[indptr[k] + index]] / output_count
         for k in range(output_count):
-            vector[positions[offsets[k] + index]] -= mean
+            vector[positions[indptr[k] + index]] -= mean

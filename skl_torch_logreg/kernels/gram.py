@@ -23,9 +23,9 @@ def _add_dense(columns: Array, positions: Array, scales: Array, factor: float, o
         for index in range(len(positions)):
             k = positions[index] // len(columns)
             values = columns[positions[index] - k * len(columns)][start:]
-            own_scales, target = scales[k][start:], chunk[index]
+            row_scales, target = scales[k][start:], chunk[index]
             for i in range(length):
-                target[i] = own_scales[i] * values[i]
+                target[i] = row_scales[i] * values[i]
         for first in range(0, len(out), TILE):
             add_panel(chunk, first, length, factor, out)
 
@@ -48,11 +48,11 @@ def _add_sparse(columns: Any, positions: Array, scales: Array, factor: float, ou
         stops[row] = starts[row]
     row_indices, row_values = np.empty(entry_count, np.uint32), np.empty(entry_count)
     for index in range(len(positions)):
-        column, own_scales = positions[index] % width, scales[positions[index] // width]
+        column, row_scales = positions[index] % width, scales[positions[index] // width]
         target = out[index]
         for entry in range(indptr[column], indptr[column + 1]):
             row = indices[entry]
-            value = own_scales[row] * values[entry]
+            value = row_scales[row] * values[entry]
             row_indices[stops[row]] = index
             row_values[stops[row]] = value
             stops[row] += 1

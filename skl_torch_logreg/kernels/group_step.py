@@ -64,7 +64,7 @@ class _Model(NamedTuple):
 
 
 @subroutine
-def create_group_solver(tolerance: float, may_hand_over: bool) -> GroupSolver:
+def create_group_solver(tolerance: float, allows_torch_fallback: bool) -> GroupSolver:
     empty = np.empty((0, 0))
     return GroupSolver(empty, empty, empty, np.empty(0, np.int64), tolerance, 0, NEWTON_CG, 0.0)
 
@@ -93,7 +93,7 @@ def compute_direction(
     for index in range(len(positions)):
         model.params[positions[index]] = state.params[positions[index]]
         model.gradient[positions[index]] = state.gradient[positions[index]]
-    free = Subset(np.empty(len(positions), np.int64), np.empty(len(subset.offsets), np.int64))
+    free = Subset(np.empty(len(positions), np.int64), np.empty(len(subset.indptr), np.int64))
     violation, free_norm, entering_norm = _compute_residual(solver, problem, subset, model)
     forcing = min(max(violation / 10, solver.tolerance / 5 / violation), 0.1)
     target_norm = forcing * forcing * (free_norm + entering_norm)
@@ -186,12 +186,12 @@ def _compute_residual(
 
 @leaf
 def _select_free_set(problem: Problem, subset: Subset, model: _Model, out: Subset) -> int:
-    count = out.offsets[0] = 0
-    for k in range(len(subset.offsets) - 1):
-        for index in range(subset.offsets[k], subset.offsets[k + 1]):
+    count = out.indptr[0] = 0
+    for k in range(len(subset.indptr) - 1):
+        for index in range(subset.indptr[k], subset.indptr[k + 1]):
             out.positions[count] = subset.positions[index]
             count += 1 if model.curvatures[subset.positions[index]] < math.inf else 0
-        out.offsets[k + 1] = count
+        out.indptr[k + 1] = count
     return count
 
 

@@ -42,12 +42,12 @@ class LassoSolver(NamedTuple):
 
 
 @subroutine
-def create_lasso_solver(tolerance: float, may_hand_over: bool) -> LassoSolver:
-    """With `may_hand_over`, a fit ends once coordinate descent reaches `MAX_SWEEPS`.
+def create_lasso_solver(tolerance: float, allows_torch_fallback: bool) -> LassoSolver:
+    """With `allows_torch_fallback`, a fit ends once coordinate descent reaches `MAX_SWEEPS`.
 
     The torch solver then finishes it faster, by conjugate gradients on all threads.
     """
-    empty, options = np.empty((0, 0)), (tolerance, may_hand_over)
+    empty, options = np.empty((0, 0)), (tolerance, allows_torch_fallback)
     return LassoSolver(empty, empty, np.empty(0, np.int64), options, 0, NEWTON_CD_GRAM, 0.0)
 
 
@@ -100,8 +100,8 @@ def compute_direction(
     positions, size = subset.positions, len(subset.positions)
     hessian, factor, free_set, options, sweep_count, method, refresh_cost = solver
     if method == NEWTON_CD:
-        tolerance, may_hand_over = options
-        if len(state.logits) > 1 or (may_hand_over and sweep_count >= MAX_SWEEPS):
+        tolerance, allows_torch_fallback = options
+        if len(state.logits) > 1 or (allows_torch_fallback and sweep_count >= MAX_SWEEPS):
             fill(out, math.nan)
             return solver
         count = run_coordinate_descent(problem, state, positions, tolerance / 5, out)

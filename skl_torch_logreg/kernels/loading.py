@@ -25,17 +25,17 @@ def load_dense(
     """
     flat, problem_stride, row_stride, column_stride = X
     offsets, count = np.empty(len(labels), np.int64), 0
-    own_labels = np.empty(len(labels) + _ROW_ALIGNMENT, np.int64)
-    own_weights = np.empty(len(own_labels))
+    problem_labels = np.empty(len(labels) + _ROW_ALIGNMENT, np.int64)
+    problem_weights = np.empty(len(problem_labels))
     for i in range(len(labels)):
         offsets[count] = index * problem_stride + i * row_stride
-        own_labels[count] = labels[i]
-        own_weights[count] = weights[i]
+        problem_labels[count] = labels[i]
+        problem_weights[count] = weights[i]
         count += 1 if weights[i] > 0.0 else 0
     padded_count = (count + _ROW_ALIGNMENT - 1) // _ROW_ALIGNMENT * _ROW_ALIGNMENT
     for i in range(count, padded_count):
-        own_labels[i] = 0
-        own_weights[i] = 0.0
+        problem_labels[i] = 0
+        problem_weights[i] = 0.0
     columns = np.empty((len(centers), padded_count))
     feature_count = len(centers) - (1 if has_intercept else 0)
     for start in range(0, count, _TRANSPOSE_TILE):
@@ -58,7 +58,7 @@ def load_dense(
             if centers[j] != 0.0:
                 for i in range(count):
                     values[i] -= centers[j]
-    return columns, own_labels[:padded_count], own_weights[:padded_count]
+    return columns, problem_labels[:padded_count], problem_weights[:padded_count]
 
 
 @subroutine

@@ -50,10 +50,10 @@ class State(NamedTuple):
 
 
 class Subset(NamedTuple):
-    """Sorted flat indices of parameters. Output k has `positions[offsets[k] : offsets[k + 1]]`."""
+    """Sorted flat indices of parameters. Output k has `positions[indptr[k] : indptr[k + 1]]`."""
 
     positions: Array
-    offsets: Array
+    indptr: Array
 
 
 @leaf
@@ -69,24 +69,24 @@ def set_penalty(problem: Problem, penalty: Array, alpha: float, negative_strengt
 @subroutine
 def select_parameters(priorities: Array, threshold: float, width: int) -> Subset:
     positions = np.empty(len(priorities), np.int64)
-    offsets = np.empty(len(priorities) // width + 1, np.int64)
-    count = offsets[0] = 0
-    for k in range(len(offsets) - 1):
+    indptr = np.empty(len(priorities) // width + 1, np.int64)
+    count = indptr[0] = 0
+    for k in range(len(indptr) - 1):
         for position in range(k * width, (k + 1) * width):
             positions[count] = position
             count += 1 if priorities[position] >= threshold else 0
-        offsets[k + 1] = count
-    return Subset(positions[:count], offsets)
+        indptr[k + 1] = count
+    return Subset(positions[:count], indptr)
 
 
 @leaf
 def multiply(problem: Problem, subset: Subset, params: Array, logits: Array) -> None:
     """Add X @ params to `logits`. Two classes with the same columns read those together."""
-    positions, offsets = subset
+    positions, indptr = subset
     stride = 2 if len(positions) == len(params) or problem.groups is not None else 1
     for k in range(0, len(logits), stride):
-        own = positions[offsets[k] : offsets[k + 1]]
-        multiply_columns(problem.columns, own, k, params, logits[k : k + stride])
+        class_positions = positions[indptr[k] : indptr[k + 1]]
+        multiply_columns(problem.columns, class_positions, k, params, logits[k : k + stride])
 
 
 @leaf
@@ -94,11 +94,11 @@ def correlate(
     problem: Problem, subset: Subset, per_logit: Array, params: Array, out: Array
 ) -> None:
     """Write X.T @ per_logit + ridge * params to `out`."""
-    positions, offsets = subset
+    positions, indptr = subset
     stride = 2 if len(positions) == len(params) or problem.groups is not None else 1
     for k in range(0, len(per_logit), stride):
-        own = positions[offsets[k] : offsets[k + 1]]
-        correlate_columns(problem.columns, own, k, per_logit[k : k + stride], out)
+        class_positions = positions[indptr[k] : indptr[k + 1]]
+        correlate_columns(problem.columns, class_positions, k, per_logit[k : k + stride], out)
     for index in range(len(positions)):
         position = np.uint64(positions[index])
         out[position] += problem.ridge[position] * params[position]
@@ -219,14 +219,14 @@ def apply_curvature(problem: Problem, state: State, changes: Array, out: Array) 
         label_changes[i] = changes[labels[i], i]
     fill(means, 0.0)
     for k in range(len(changes)):
-        own, probabilities = changes[k], state.probabilities[k]
+        class_changes, probabilities = changes[k], state.probabilities[k]
         for i in range(len(labels)):
-            own[i] -= label_changes[i]
-            means[i] += own[i] * probabilities[i]
+            class_changes[i] -= label_changes[i]
+            means[i] += class_changes[i] * probabilities[i]
     for k in range(len(changes)):
-        own, probabilities, result = changes[k], state.probabilities[k], out[k]
+        class_changes, probabilities, result = changes[k], state.probabilities[k], out[k]
         for i in range(len(labels)):
-            result[i] = weights[i] * probabilities[i] * (own[i] - means[i])
+            result[i] = weights[i] * probabilities[i] * (class_changes[i] - means[i])
 
 
 @leaf
@@ -259,7 +259,7 @@ def compute_hessian(problem: Problem, state: State, subset: Subset, out: Array) 
     If `out` is not square, it receives only the blocks of each class, stacked. Otherwise the
     softmax null space of each column without a lasso term gets that column's mean curvature.
     """
-    positions, offsets = subset
+    positions, indptr = subset
     scales, output_count = state.logits, len(state.logits)
     is_coupled = output_count > 1 and out.shape[0] == out.shape[1]
     if is_coupled:
@@ -270,13 +270,13 @@ def compute_hessian(problem: Problem, state: State, subset: Subset, out: Array) 
     for k in range(output_count):
         for i in range(len(problem.weights)):
             scales[k, i] = math.sqrt(state.curvatures[k, i])
-        own = positions[offsets[k] : offsets[k + 1]]
-        gram = out if output_count == 1 else allocate_square(len(own))
-        add_gram(problem.columns, own, scales, 1.0, gram)
-        first_row = offsets[k] if is_coupled else k * out.shape[1]
-        first_column = offsets[k] if is_coupled else 0
-        for index in range(len(own)):
-            gram[index, index] += problem.ridge[own[index]]
+        class_positions = positions[indptr[k] : indptr[k + 1]]
+        gram = out if output_count == 1 else allocate_square(len(class_positions))
+        add_gram(problem.columns, class_positions, scales, 1.0, gram)
+        first_row = indptr[k] if is_coupled else k * out.shape[1]
+        first_column = indptr[k] if is_coupled else 0
+        for index in range(len(class_positions)):
+            gram[index, index] += problem.ridge[class_positions[index]]
             copy(gram[index][: index + 1], out[first_row + index][first_column:])
     if is_coupled:
         _regularize_null_space(problem, subset, out)
@@ -284,12 +284,12 @@ def compute_hessian(problem: Problem, state: State, subset: Subset, out: Array) 
 
 @subroutine
 def _regularize_null_space(problem: Problem, subset: Subset, hessian: Array) -> None:
-    positions, offsets = subset
-    output_count = len(offsets) - 1
+    positions, indptr = subset
+    output_count = len(indptr) - 1
     indices = np.empty(output_count, np.int64)
     for k in range(output_count):
-        indices[k] = offsets[k]
-    for index in range(offsets[1]):
+        indices[k] = indptr[k]
+    for index in range(indptr[1]):
         if problem.lasso[positions[index]] > 0.0:
             continue
         curvature = 0.0
@@ -307,12 +307,12 @@ def estimate_hessian_cost(
     problem: Problem, subset: Subset, block_count: int, factorization_count: float
 ) -> float:
     """The time to compute and factorise a Hessian of equal blocks, in passes over `subset`."""
-    (positions, offsets), row_count = subset, len(problem.labels)
+    (positions, indptr), row_count = subset, len(problem.labels)
     read_cost = 0.0
-    for k in range(len(offsets) - 1):
-        for index in range(offsets[k], offsets[k + 1]):
+    for k in range(len(indptr) - 1):
+        for index in range(indptr[k], indptr[k + 1]):
             read_cost += estimate_column_cost(problem.columns, positions[index] - k * problem.width)
     size = len(positions) / block_count
     cost = estimate_gram_cost(problem.columns, read_cost / block_count, row_count)
     cost += factorization_count * size * size * (size / 6 + 40) / _GRAM_SPEEDUP
-    return block_count * cost / (2 * read_cost + _ROW_COST * row_count * (len(offsets) - 1))
+    return block_count * cost / (2 * read_cost + _ROW_COST * row_count * (len(indptr) - 1))

@@ -25,7 +25,7 @@ _MAX_PASSES_PER_ITERATION = 3  # a certificate without a direction, one with it,
 
 
 class Workspace(NamedTuple):
-    everything: Subset
+    all_parameters: Subset
     free: Subset  # the unpenalised parameters
     direction: Array
     origin: Array
@@ -84,7 +84,7 @@ def minimize(
     gap, which may be infinite.
     """
     params, gradient, direction = state.params, state.gradient, workspace.direction
-    everything, full_gradient = workspace.everything, workspace.full_gradient
+    all_parameters, full_gradient = workspace.all_parameters, workspace.full_gradient
     # The estimate of the gap ignores unpenalised parameters.
     always_uses_direction = (
         len(workspace.free.positions) > len(state.logits) or tolerances.polish < 1
@@ -99,7 +99,7 @@ def minimize(
         if workspace.is_cancelled[0] or not math.isfinite(value):
             break
         if needs_full_gradient:
-            correlate(problem, everything, state.residuals, params, gradient)
+            correlate(problem, all_parameters, state.residuals, params, gradient)
         if needs_selection:
             latest = gradient if needs_full_gradient else full_gradient
             subset, has_changed = _update_working_set(solver, problem, params, latest, subset)
@@ -234,7 +234,7 @@ def _certify(
         problem, state, workspace.free, changes, residuals, workspace.origin
     )
     is_partial = len(subset.positions) < len(gradient)
-    for scope in (subset, workspace.everything):
+    for scope in (subset, workspace.all_parameters):
         correlate(problem, scope, residuals, state.params, gradient)
         gap = compute_gap(problem, state, gradient, scope, loss, divergence)
         if not (is_partial and gap <= target):

@@ -13,10 +13,7 @@ groups
     As `norms` describes.
 prior : (output_count * width,), or empty
     The centre of the penalty. The solvers' parameters are the differences from it.
-settings
-    (has_intercept, is_float32, start_count, may_hand_over, the relative, absolute and polish
-    tolerances, and `is_cancelled`). The first `start_count` points of each path start from what
-    `params` holds, and later ones by extrapolation. Another thread can set `is_cancelled[0]`.
+settings : Settings
 params : (problems, alphas, output_count, width)
 statistics : (problems, alphas, 4)
     The iteration count, the index of the method, the relative gap or infinity, and whether a lasso
@@ -26,7 +23,7 @@ losses : (problems, alphas, max_iterations)
 """
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -64,8 +61,18 @@ _MATRIX_TYPES = {
 }
 _SIGNATURE = (
     "{}, const(i8[:, ::1]), const(f8[:, ::1]), f8[:, ::1], {}, f8[::1], const(f8[::1]), "
-    "Tuple((b1, b1, i8, b1, f8, f8, f8, b1[::1])), f8[:, :, ::1], f8[:, :, ::1], f8[:, :, ::1]"
+    "NamedTuple((b1, b1, i8, b1, NamedUniTuple(f8, 3, Tolerances), b1[::1]), Settings), "
+    "f8[:, :, ::1], f8[:, :, ::1], f8[:, :, ::1]"
 )
+
+
+class Settings(NamedTuple):
+    has_intercept: bool
+    is_float32: bool
+    start_count: int  # of the first points, which start from `params`; later ones extrapolate
+    allows_torch_fallback: bool
+    tolerances: Tolerances
+    is_cancelled: Array  # of length one, which another thread can set
 
 
 @leaf
@@ -95,23 +102,23 @@ def _initialize_intercepts(problem: Problem, totals: Array, params: Array) -> No
 
 @leaf
 def _extrapolate(
-    problem: Problem, everything: Subset, first: Array, second: Array, alphas: Array, out: Array
+    problem: Problem, all_parameters: Subset, first: Array, second: Array, alphas: Array, out: Array
 ) -> None:
     """Continue linearly in log(alpha). With a lasso, no coefficient leaves or crosses zero."""
-    reach = math.log(alphas[2] / alphas[1]) / math.log(alphas[1] / alphas[0])
-    reach = min(reach, 1.0) if reach > 0.0 else 0.0
+    extrapolation_factor = math.log(alphas[2] / alphas[1]) / math.log(alphas[1] / alphas[0])
+    extrapolation_factor = min(extrapolation_factor, 1.0) if extrapolation_factor > 0.0 else 0.0
     for j in range(len(out)):
-        out[j] = second[j] + reach * (second[j] - first[j])
-    project_onto_orthant(problem.groups, problem.lasso, everything.positions, second, out)
+        out[j] = second[j] + extrapolation_factor * (second[j] - first[j])
+    project_onto_orthant(problem.groups, problem.lasso, all_parameters.positions, second, out)
 
 
 @leaf
 def _compute_offsets(
-    problem: Problem, everything: Subset, prior: Array, is_centered: bool, total_weight: float
+    problem: Problem, all_parameters: Subset, prior: Array, is_centered: bool, total_weight: float
 ) -> None:
     """If `is_centered`, set the intercepts of `prior` so that the offsets have a mean of zero."""
     clear(problem.offsets)
-    multiply(problem, everything, prior, problem.offsets)
+    multiply(problem, all_parameters, prior, problem.offsets)
     for k in range(len(problem.offsets) if is_centered else 0):
         offsets = problem.offsets[k]
         mean = dot(offsets, problem.weights) / total_weight
@@ -188,13 +195,13 @@ def _fit_path(
     groups: Groups,
     raw_prior: Array,
     alphas: Array,
-    settings: Any,
+    settings: Settings,
     path: Array,
     statistics: Array,
     all_losses: Array,
 ) -> None:
     columns, labels, weights = data
-    has_intercept, is_float32, start_count, _, relative, absolute, polish, is_cancelled = settings
+    has_intercept, is_float32, start_count, _, tolerances, is_cancelled = settings
     width, size = len(centers), path.shape[1]
     output_count, row_count = shape = size // width, len(labels)
     ridge, lasso, prior = np.empty(size), np.empty(size), np.empty(len(raw_prior))
@@ -209,10 +216,10 @@ def _fit_path(
     direction, origin, full_gradient = np.empty(size), np.empty(size), np.empty(size)
     changes, dual_residuals = np.empty(shape), np.empty(shape)
     fill(params, 0.0)
-    subset = everything = free = select_parameters(params, 0.0, width)
+    subset = all_parameters = free = select_parameters(params, 0.0, width)
     copy(raw_prior, prior)
     is_centered = _has_free_intercept(has_intercept, penalty)
-    _compute_offsets(problem, everything, prior, is_centered, total_weight)
+    _compute_offsets(problem, all_parameters, prior, is_centered, total_weight)
     prior_magnitude = _compute_logit_magnitude(problem, prior, centers, total_weight)
     is_continuation = False
     for point in range(len(alphas)):
@@ -232,12 +239,12 @@ def _fit_path(
             _initialize_intercepts(problem, totals, params)
         elif point > 1 and is_continuation:
             _extrapolate(
-                problem, everything, before_previous, previous, alphas[point - 2 :], params
+                problem, all_parameters, before_previous, previous, alphas[point - 2 :], params
             )
         if (penalty[1, 0] == 0.0 or groups is not None) and point <= start_count:
-            center_classes(everything, params)
+            center_classes(all_parameters, params)
         workspace = Workspace(
-            everything,
+            all_parameters,
             free,
             direction,
             origin,
@@ -253,9 +260,9 @@ def _fit_path(
             state,
             workspace,
             solver,
-            subset if is_continuation else everything,
+            subset if is_continuation else all_parameters,
             is_continuation,
-            Tolerances(relative, absolute, polish),
+            tolerances,
             losses,
         )
         magnitude = _compute_logit_magnitude(problem, params, centers, total_weight)
@@ -296,23 +303,26 @@ def _create_bundle(storage: str, penalty_type: str, seconds: float, create_solve
         groups: Groups,
         prior: Array,
         alphas: Array,
-        settings: Any,
+        settings: Settings,
         params: Array,
         statistics: Array,
         losses: Array,
     ) -> None:
-        has_intercept, _, _, may_hand_over, relative, _, _, is_cancelled = settings
+        has_intercept = settings.has_intercept
         last = penalty.shape[1] - 1
         may_center = _has_free_intercept(has_intercept, penalty)
         centers = np.empty(last + 1)
         for index in range(len(params)):
-            if is_cancelled[0]:
+            if settings.is_cancelled[0]:
                 return
             fill(centers, 1.0 if may_center else 0.0)
             centers[last] = 0.0
-            own_labels, own_weights = labels[index % len(labels)], weights[index % len(weights)]
-            data = load(X, index, own_labels, own_weights, centers, has_intercept)
-            solver = create_solver(relative, may_hand_over)
+            problem_labels, problem_weights = (
+                labels[index % len(labels)],
+                weights[index % len(weights)],
+            )
+            data = load(X, index, problem_labels, problem_weights, centers, has_intercept)
+            solver = create_solver(settings.tolerances.relative, settings.allows_torch_fallback)
             outputs = params[index], statistics[index], losses[index]
             _fit_path(data, centers, solver, penalty, groups, prior, alphas, settings, *outputs)
 

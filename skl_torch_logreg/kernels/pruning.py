@@ -59,7 +59,7 @@ def multiply_pairs(
     class_coef: Array,
     out: Array,
 ) -> None:
-    n_features, logit_changes = X.shape[1], np.empty(len(class_coef), class_coef.dtype)
+    feature_count, logit_changes = X.shape[1], np.empty(len(class_coef), class_coef.dtype)
     for i in range(row_start, row_stop):
         x, row_classes, row_weights = (
             X[i],
@@ -68,8 +68,8 @@ def multiply_pairs(
         )
         for pair in range(len(row_classes)):
             class_row = class_coef[row_classes[pair]]
-            logit_change = class_row[n_features]
-            for j in range(n_features):
+            logit_change = class_row[feature_count]
+            for j in range(feature_count):
                 logit_change += x[j] * class_row[j]
             logit_changes[pair] = logit_change
         for pair in range(len(row_classes)):
@@ -81,6 +81,6 @@ def multiply_pairs(
                 )
             residual_change *= row_weights[pair]
             class_row = out[row_classes[pair]]
-            class_row[n_features] += residual_change
-            for j in range(n_features):
+            class_row[feature_count] += residual_change
+            for j in range(feature_count):
                 class_row[j] += residual_change * x[j]

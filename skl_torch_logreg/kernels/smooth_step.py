@@ -39,7 +39,7 @@ class SmoothSolver(NamedTuple):
 
 
 @subroutine
-def create_smooth_solver(tolerance: float, may_hand_over: bool) -> SmoothSolver:
+def create_smooth_solver(tolerance: float, allows_torch_fallback: bool) -> SmoothSolver:
     return SmoothSolver(np.empty((0, 0)), _DIAGONAL, 0, NEWTON_CHOLESKY, 0.0)
 
 

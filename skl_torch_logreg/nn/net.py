@@ -66,7 +66,7 @@ class LogisticNet(NeuralNetClassifier):
 
     def run(self, training: Training) -> None:
         """Take the training through its epochs."""
-        dataset, self.history = training.trainer.training_set.rows, training.history
+        dataset, self.history = training.trainer.training_set.dataset, training.history
         if self.history:  # a scheduler that joins a run needs to know where the rate began
             self.optimizer_.param_groups[0].setdefault("initial_lr", self.lr)
         self.synchronizer_, self.interrupt_ = TrainerSynchronizer(self, training), None
@@ -138,7 +138,7 @@ class LogisticNet(NeuralNetClassifier):
         training = self.synchronizer_.training
         train, valid = (
             dataset and Dataset(dataset.X, dataset.y, length=dataset.shape[0])
-            for dataset in (training.trainer.training_set.rows, training.validation_set)
+            for dataset in (training.trainer.training_set.dataset, training.validation_set)
         )
         return train, valid
 

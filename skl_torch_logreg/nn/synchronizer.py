@@ -67,7 +67,7 @@ class TrainerSynchronizer:
     def _run_batch_with_events(
         self, row_indices: NDArray[Any] | None, step: Callable[[], float]
     ) -> None:
-        dataset = self._unfrozen.rows
+        dataset = self._unfrozen.dataset
         if row_indices is not None:
             assert isinstance(dataset, LocalDataset)
             dataset = dataset.take(row_indices)

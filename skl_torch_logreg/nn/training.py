@@ -29,13 +29,13 @@ class Training:
     def __init__(
         self,
         trainer: Trainer,
-        n_epochs: int,
+        epoch_count: int,
         compute_decision: Callable[[Tensor], Tensor],
         reporters: Sequence[Reporter] = (),
         validation_set: LocalDataset | None = None,
         history: History | None = None,
     ) -> None:
-        self.trainer, self.n_epochs, self.validation_set = trainer, n_epochs, validation_set
+        self.trainer, self.epoch_count, self.validation_set = trainer, epoch_count, validation_set
         self.history = History() if history is None else history
         self.is_stopped = False  # by a callback
         self._compute_decision_function, self._reporters = compute_decision, reporters
@@ -47,7 +47,7 @@ class Training:
         return record
 
     def run(self) -> None:
-        for _ in range(self.n_epochs):
+        for _ in range(self.epoch_count):
             if self.is_stopped or self.trainer.is_done:
                 break
             self.begin_epoch()

@@ -168,10 +168,10 @@ class GroupPenalty(Penalty):
             self.groups, self.group_count + 1, self._compute_curvatures(params), directions
         )
 
-    def compute_optimal_class_shifts(self, params: Tensor, n_classes: int) -> Tensor:
+    def compute_optimal_class_shifts(self, params: Tensor, class_count: int) -> Tensor:
         """Like a ridge, a norm is least at the mean over the classes."""
         ridge = Penalty(self.ridge + self.lasso, bounds=self.bounds)
-        return ridge.compute_optimal_class_shifts(params, n_classes)
+        return ridge.compute_optimal_class_shifts(params, class_count)
 
     def select_parameters(self, index: slice | Tensor) -> "GroupPenalty":
         """A group's omitted parameters count as zero."""

@@ -15,30 +15,30 @@ class Layout:
     the parameters indexes problems.
     """
 
-    n_features: int
-    n_outputs: int
-    n_intercepts: int
+    feature_count: int
+    output_count: int
+    intercept_count: int
 
     @property
-    def n_coefs(self) -> int:
-        return self.n_features * self.n_outputs
+    def coef_count(self) -> int:
+        return self.feature_count * self.output_count
 
     @property
     def size(self) -> int:
-        return self.n_coefs + self.n_intercepts
+        return self.coef_count + self.intercept_count
 
     @property
     def has_shared_output(self) -> bool:
-        return self.n_intercepts > self.n_outputs
+        return self.intercept_count > self.output_count
 
     def split(self, params: Tensor) -> tuple[Tensor, Tensor]:
         """Views of the coefficients and the intercepts."""
-        coef, intercept = params.split_with_sizes((self.n_coefs, self.n_intercepts), -1)
-        return coef.view(*params.shape[:-1], self.n_features, self.n_outputs), intercept
+        coef, intercept = params.split_with_sizes((self.coef_count, self.intercept_count), -1)
+        return coef.view(*params.shape[:-1], self.feature_count, self.output_count), intercept
 
     def join(self, coef: Tensor, intercept: Tensor) -> Tensor:
         flat_coef = coef.flatten(-2)
-        return torch.cat((flat_coef, intercept), -1) if self.n_intercepts else flat_coef
+        return torch.cat((flat_coef, intercept), -1) if self.intercept_count else flat_coef
 
     def sum_per_output(self, per_logit: Tensor) -> Tensor:
         """Sum the logits that share an output, along the last axis."""
@@ -46,23 +46,23 @@ class Layout:
 
     def sum_per_feature(self, per_parameter: Tensor) -> Tensor:
         """Sum each feature's entries. With one output, this is a view."""
-        coef = per_parameter[: self.n_coefs]
-        return coef if self.n_outputs == 1 else coef.view(-1, self.n_outputs).sum(1)
+        coef = per_parameter[: self.coef_count]
+        return coef if self.output_count == 1 else coef.view(-1, self.output_count).sum(1)
 
     def expand_to_parameters(self, per_column: Tensor) -> Tensor:
         """Broadcast one value per feature, and a last one for the intercepts, over the outputs."""
-        coef = per_column[:-1, None].expand(-1, self.n_outputs)
-        return self.join(coef, per_column[-1].expand(self.n_intercepts))
+        coef = per_column[:-1, None].expand(-1, self.output_count)
+        return self.join(coef, per_column[-1].expand(self.intercept_count))
 
     def reduce_to_columns(self, per_parameter: Tensor) -> Tensor:
         """Undo `expand_to_parameters`. Without intercepts, the last value is undefined."""
-        return torch.cat((per_parameter[: self.n_coefs : self.n_outputs], per_parameter[-1:]))
+        return torch.cat((per_parameter[: self.coef_count : self.output_count], per_parameter[-1:]))
 
     def center_class_coefficients(self, params: Tensor) -> Tensor:
         """Subtract the mean over the classes, to which softmax is invariant."""
-        if self.n_outputs == 1:
+        if self.output_count == 1:
             return params
-        coefficient_matrix = params.reshape(-1, self.n_outputs)
+        coefficient_matrix = params.reshape(-1, self.output_count)
         return (coefficient_matrix - coefficient_matrix.mean(1, keepdim=True)).reshape(params.shape)
 
     def find_features(self, mask: Tensor) -> Tensor:
@@ -71,6 +71,6 @@ class Layout:
 
     def get_parameter_indices(self, features: Tensor) -> Tensor:
         """The indices of the given features' coefficients, then those of the intercepts."""
-        outputs = torch.arange(self.n_outputs, device=features.device)
-        intercepts = torch.arange(self.n_coefs, self.size, device=features.device)
-        return self.join(features[:, None] * self.n_outputs + outputs, intercepts)
+        outputs = torch.arange(self.output_count, device=features.device)
+        intercepts = torch.arange(self.coef_count, self.size, device=features.device)
+        return self.join(features[:, None] * self.output_count + outputs, intercepts)

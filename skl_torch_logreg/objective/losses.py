@@ -33,7 +33,7 @@ class Loss(ABC):
 
     labels: Tensor  # (n,), from 0 to n_classes - 1
     weights: Tensor | None  # (n,) sample weights; None means all ones
-    n_classes: int
+    class_count: int
     dtype: torch.dtype = torch.float64
     offsets: Tensor | None = None  # (n, n_logits), added to the logits by `Block`
     # If the targets are proportions, a row's label is their argmax and this is proportions minus
@@ -183,7 +183,7 @@ class MultinomialLoss(Loss):
     def compute_curvature(self, logits: Tensor, min_curvature: float = 0.0) -> Curvature:
         probabilities = self._compute_clamped_exp(logits - logits.amax(-1, keepdim=True))
         if min_curvature:
-            probabilities += min_curvature / self.n_classes
+            probabilities += min_curvature / self.class_count
         probabilities /= probabilities.sum(-1, keepdim=True)
         return MultinomialCurvature(
             probabilities, self.apply_sample_weight(probabilities), self._label_column
@@ -209,11 +209,11 @@ class OrdinalLoss(Loss):
     @cached_property
     def _endpoint_indices(self) -> Tensor:
         """The indices of a and b. At the outer levels, one is a dummy that `signs` zeroes."""
-        return torch.stack((self.labels - 1, self.labels), 1).long().clamp_(0, self.n_classes - 2)
+        return torch.stack((self.labels - 1, self.labels), 1).long().clamp_(0, self.class_count - 2)
 
     @cached_property
     def signs(self) -> Tensor:
-        has_endpoint = torch.stack((self.labels > 0, self.labels < self.n_classes - 1), 1)
+        has_endpoint = torch.stack((self.labels > 0, self.labels < self.class_count - 1), 1)
         return has_endpoint * torch.tensor((-1, 1), dtype=self.dtype, device=has_endpoint.device)
 
     @cached_property
@@ -229,7 +229,7 @@ class OrdinalLoss(Loss):
         return error_logits, error_logits[:, :1] + error_logits[:, 1:]
 
     def _scatter_to_thresholds(self, endpoint_values: Tensor) -> Tensor:
-        per_threshold = endpoint_values.new_zeros(len(endpoint_values), self.n_classes - 1)
+        per_threshold = endpoint_values.new_zeros(len(endpoint_values), self.class_count - 1)
         return per_threshold.scatter_add_(1, self._endpoint_indices, endpoint_values)
 
     def compute_value_and_residual(self, logits: Tensor) -> tuple[Tensor, Tensor]:

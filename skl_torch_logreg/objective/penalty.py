@@ -149,16 +149,16 @@ class Penalty:
         """The Hessian of the lasso term on the free set, or None if it is linear there."""
         return None
 
-    def compute_optimal_class_shifts(self, params: Tensor, n_classes: int) -> Tensor:
+    def compute_optimal_class_shifts(self, params: Tensor, class_count: int) -> Tensor:
         """For each feature, the shift common to all classes that minimises the penalty.
 
         Softmax is invariant to it. The optimal centre is the median of the coefficients and of the
         penalty's stationary points, one for each possible sum of signs.
         """
-        coef, ridge = params.reshape(-1, n_classes), self.ridge[..., ::n_classes].reshape(-1, 1)
-        lasso = 0 * ridge if self.lasso is None else self.lasso[..., ::n_classes].reshape(-1, 1)
-        sign_sums = torch.arange(-n_classes, n_classes + 1, 2, device=coef.device)
-        stationary_points = coef.mean(1, keepdim=True) + sign_sums * lasso / (n_classes * ridge)
+        coef, ridge = params.reshape(-1, class_count), self.ridge[..., ::class_count].reshape(-1, 1)
+        lasso = 0 * ridge if self.lasso is None else self.lasso[..., ::class_count].reshape(-1, 1)
+        sign_sums = torch.arange(-class_count, class_count + 1, 2, device=coef.device)
+        stationary_points = coef.mean(1, keepdim=True) + sign_sums * lasso / (class_count * ridge)
         # Without a ridge, any centre between the two medians is optimal; take the one nearest 0.
         candidates = torch.cat((coef, stationary_points.nan_to_num_(0.0)), 1)
         shifts = compute_row_medians(candidates).neg_()

@@ -53,14 +53,14 @@ def _sum_over_rows(
 def evaluate_binary(design: Design, loss: BinaryLoss, params: Tensor) -> tuple[Tensor, ...]:
     """The logits, the summed loss and its gradient. `params` may lack an intercept."""
     X, statistics, width = design.get_kernel_matrix(), design.statistics, design.shape[1] + 1
-    tile_size = max(_TILE_BYTES * statistics.n_rows // (statistics.n_bytes + 1), 32)
+    tile_size = max(_TILE_BYTES * statistics.row_count // (statistics.byte_count + 1), 32)
     if not (statistics.is_sparse or X[3]):  # a column-major tile needs long contiguous runs
         tile_size = max(tile_size, CHUNK_ROWS)
     padded_params = np.zeros((1, width))
     padded_params[0, : len(params)] = params.numpy()
     weights = np.empty(0) if loss.weights is None else loss.weights.contiguous().numpy()
     targets = loss.signs.numpy().ravel(), weights
-    per_row = np.empty((2, statistics.n_rows))
+    per_row = np.empty((2, statistics.row_count))
     evaluate_rows = (
         binary_gradient.evaluate_sparse if statistics.is_sparse else binary_gradient.evaluate_dense
     )
@@ -71,7 +71,7 @@ def evaluate_binary(design: Design, loss: BinaryLoss, params: Tensor) -> tuple[T
             X, start, stop, tile_size, padded_params, targets, per_row, gradient
         )
 
-    sums = _sum_over_rows(add_rows, statistics.n_rows, 2 * statistics.n_stored, (width + 1,))
+    sums = _sum_over_rows(add_rows, statistics.row_count, 2 * statistics.stored_count, (width + 1,))
     return torch.from_numpy(per_row[0, :, None].copy()), sums[width], sums[: len(params)]
 
 

@@ -62,10 +62,10 @@ class Data(ABC):
         )
 
     def with_columns(self, index: Tensor, excluded_params: Tensor | None) -> Self:
-        fraction = len(index) / max(self.layout.n_features, 1)
+        fraction = len(index) / max(self.layout.feature_count, 1)
         return replace(
             self.map_shards(Shard.with_columns, index, excluded_params),
-            layout=replace(self.layout, n_features=len(index)),
+            layout=replace(self.layout, feature_count=len(index)),
             center=None if self.center is None else self.center[index],
         )._scale_statistics(1.0, fraction)
 
@@ -75,18 +75,18 @@ class Data(ABC):
             return self
         return self.map_shards(Shard.subsample, stride)._scale_statistics(1 / stride, 1.0)
 
-    def sample_by_class(self, n_rows: int) -> Self:
-        fraction = n_rows / self.statistics.n_rows
+    def sample_by_class(self, row_count: int) -> Self:
+        fraction = row_count / self.statistics.row_count
         return self.map_shards(
             Shard.sample_by_class, fraction, self.class_totals
         )._scale_statistics(fraction, 1.0)
 
-    def sample_by_curvature(self, point: Point, n_rows: int) -> Self:
-        """About `n_rows` rows, or all rows if copying that many would be too costly."""
-        fraction = n_rows / self.statistics.n_rows
+    def sample_by_curvature(self, point: Point, row_count: int) -> Self:
+        """About `row_count` rows, or all rows if copying that many would be too costly."""
+        fraction = row_count / self.statistics.row_count
         if fraction > (
             _MAX_SAMPLE_FRACTION
-            if self.statistics.n_bytes < _MIN_LARGE_BYTES
+            if self.statistics.byte_count < _MIN_LARGE_BYTES
             else _MAX_LARGE_SAMPLE_FRACTION
         ):
             return self
@@ -97,13 +97,16 @@ class Data(ABC):
     def _scale_statistics(self, row_fraction: float, column_fraction: float) -> Self:
         statistics, fraction = self.statistics, row_fraction * column_fraction
         scaled_counts = (
-            statistics.n_rows * row_fraction,
-            statistics.n_stored * fraction,
-            statistics.n_bytes * fraction,
+            statistics.row_count * row_fraction,
+            statistics.stored_count * fraction,
+            statistics.byte_count * fraction,
         )
-        n_rows, n_stored, n_bytes = (max(1, round(count)) for count in scaled_counts)
+        row_count, stored_count, byte_count = (max(1, round(count)) for count in scaled_counts)
         return replace(
-            self, statistics=replace(statistics, n_rows=n_rows, n_stored=n_stored, n_bytes=n_bytes)
+            self,
+            statistics=replace(
+                statistics, row_count=row_count, stored_count=stored_count, byte_count=byte_count
+            ),
         )
 
 

@@ -38,22 +38,22 @@ class DenseDesign(Design):
     scratch: dict[tuple[str, torch.dtype], Tensor] = field(default_factory=dict, repr=False)
 
     def __post_init__(self) -> None:
-        n_rows, n_columns = self.values.shape
+        row_count, column_count = self.values.shape
         self.shape = (
-            n_rows,
-            n_columns if self.column_indices is None else len(self.column_indices),
+            row_count,
+            column_count if self.column_indices is None else len(self.column_indices),
         )
 
     @property
     def statistics(self) -> MatrixStatistics:
-        n_stored = self.values.numel()
+        stored_count = self.values.numel()
         is_narrow = self.values.is_floating_point() and self.values.element_size() <= 4
         itemsize = 4 if is_narrow else 8  # after any conversion
         throughput = get_throughput(self.device)
         if self.values.device != self.device:  # transferred on every pass
             throughput = replace(throughput, bytes=TRANSFER_BYTES_PER_NANOSECOND)
         return MatrixStatistics(
-            self.shape[0], n_stored, n_stored * itemsize, False, throughput=throughput
+            self.shape[0], stored_count, stored_count * itemsize, False, throughput=throughput
         )
 
     def select_rows(self, index: slice | Tensor) -> Self:
@@ -88,12 +88,12 @@ class DenseDesign(Design):
 
     def _get_block_buffer(self, purpose: str, dtype: torch.dtype) -> Tensor:
         """A buffer with this block's shape and order, valid until the next block requests it."""
-        n_rows, n_columns = self.shape
-        flat_buffer = self._get_flat_buffer(purpose, dtype, n_rows * n_columns)
+        row_count, column_count = self.shape
+        flat_buffer = self._get_flat_buffer(purpose, dtype, row_count * column_count)
         return (
-            flat_buffer.view(n_columns, n_rows).T
+            flat_buffer.view(column_count, row_count).T
             if self.values.stride(0) == 1
-            else flat_buffer.view(n_rows, n_columns)
+            else flat_buffer.view(row_count, column_count)
         )
 
     def _get_flat_buffer(self, purpose: str, dtype: torch.dtype, entry_count: int) -> Tensor:

@@ -19,23 +19,25 @@ _GPU_SCRATCH_ENTRIES = 2**25
 class MatrixStatistics:
     """The inputs of the cost model."""
 
-    n_rows: int
-    n_stored: int
-    n_bytes: int
+    row_count: int
+    stored_count: int
+    byte_count: int
     is_sparse: bool
     latency: float = 0.0  # fixed overhead of any sum over the rows, in nanoseconds
     throughput: Throughput = CPU_THROUGHPUT
 
-    def estimate_gram_row_times(self, n_features: int) -> tuple[float, float]:
+    def estimate_gram_row_times(self, feature_count: int) -> tuple[float, float]:
         """Nanoseconds per row of a Gram matrix: by a dense product, and by the sparse kernel.
 
         The sparse kernel runs on the CPU, which holds a sparse X regardless of the device.
         """
-        width, throughput = n_features + 1, self.throughput
+        width, throughput = feature_count + 1, self.throughput
         dense_time = (
             2 * width**2 / throughput.float64 + width * CPU_THROUGHPUT.bytes / throughput.bytes
         )
-        sparse_time = 0.2 * (self.n_stored / self.n_rows) ** 2 + 5 if self.is_sparse else math.inf
+        sparse_time = (
+            0.2 * (self.stored_count / self.row_count) ** 2 + 5 if self.is_sparse else math.inf
+        )
         return dense_time, sparse_time
 
 
@@ -144,25 +146,27 @@ class Design(Operator):
 
         `weights` must be non-negative.
         """
-        (n_rows, n_grams), width = weights.shape, self.shape[1] + 1
+        (row_count, gram_count), width = weights.shape, self.shape[1] + 1
         is_on_cpu = self.device.type == "cpu"
         scratch_entries = (
             _CPU_SCRATCH_ENTRIES
             if is_on_cpu
             else get_scratch_entry_count(self.device, _GPU_SCRATCH_ENTRIES)
         )
-        max_block_rows = max(scratch_entries // (n_grams * width), 4 * width)
-        if n_rows <= max_block_rows:
+        max_block_rows = max(scratch_entries // (gram_count * width), 4 * width)
+        if row_count <= max_block_rows:
             return self._compute_block_grams(weights)
-        total = weights.new_zeros((n_grams, width, width), dtype=torch.float64)
-        for rows in split_range(n_rows, max_block_rows):
+        total = weights.new_zeros((gram_count, width, width), dtype=torch.float64)
+        for rows in split_range(row_count, max_block_rows):
             total += self.select_rows(rows)._compute_block_grams(weights[rows])
         return total
 
     def _compute_block_grams(self, weights: Tensor) -> Tensor:
-        (n_rows, n_grams), width = weights.shape, self.shape[1] + 1
+        (row_count, gram_count), width = weights.shape, self.shape[1] + 1
         augmented = torch.nn.functional.pad(self.to_dense(weights.dtype), (0, 1), value=1.0)
-        if n_grams == 1:
+        if gram_count == 1:
             return matmul(augmented.mul_(weights.sqrt()).T, augmented).double()[None]
-        weighted = (weights[:, :, None] * augmented[:, None, :]).reshape(n_rows, n_grams * width)
-        return matmul(augmented.T, weighted).view(width, n_grams, width).transpose(0, 1).double()
+        weighted = (weights[:, :, None] * augmented[:, None, :]).reshape(
+            row_count, gram_count * width
+        )
+        return matmul(augmented.T, weighted).view(width, gram_count, width).transpose(0, 1).double()

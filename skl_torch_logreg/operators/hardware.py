@@ -47,9 +47,11 @@ def _measure_throughput(device: torch.device) -> Throughput:
     """Consumer GPUs multiply float64 up to 64 times more slowly than float32. Others do not."""
     with torch.autocast(device.type, enabled=False):
         torch.linalg.cholesky_ex(torch.ones((2, 2), dtype=torch.float64, device=device))
-        n_bytes = min(_MAX_MEASURED_BYTES, get_free_gpu_bytes(device) // 16)
-        rates = [_measure_rate(Tensor.sum, (n_bytes // 4 + 1,), torch.float32, device, n_bytes + 4)]
-        dimension = min(_MAX_MEASURED_DIMENSION, math.isqrt(n_bytes // 8) + 1)
+        byte_count = min(_MAX_MEASURED_BYTES, get_free_gpu_bytes(device) // 16)
+        rates = [
+            _measure_rate(Tensor.sum, (byte_count // 4 + 1,), torch.float32, device, byte_count + 4)
+        ]
+        dimension = min(_MAX_MEASURED_DIMENSION, math.isqrt(byte_count // 8) + 1)
         has_tensor_cores = torch.cuda.get_device_capability(device) >= (8, 0)
         for dtype in (torch.float64, torch.float32, torch.bfloat16)[: 3 if has_tensor_cores else 2]:
             rates.append(

@@ -53,14 +53,14 @@ def _compute_logits_blockwise(
         if has_low_precision(X) and coef_matrix.dtype == torch.float32
         else torch.float64
     )
-    design, n_outputs, on_cpu = create_design(X, device), len(coef_matrix), device.type == "cpu"
+    design, output_count, on_cpu = create_design(X, device), len(coef_matrix), device.type == "cpu"
     # The compiled kernel for one output works in float64, for any input dtype.
     coef = coef_matrix.T.to(
-        device, torch.float64 if n_outputs == 1 and on_cpu else dtype
+        device, torch.float64 if output_count == 1 and on_cpu else dtype
     ).contiguous()
-    max_block_rows = get_block_row_count(design, n_outputs)
+    max_block_rows = get_block_row_count(design, output_count)
     if on_cpu:
-        max_block_rows = min(max_block_rows, max(_CPU_BLOCK_LOGITS // n_outputs, 256))
+        max_block_rows = min(max_block_rows, max(_CPU_BLOCK_LOGITS // output_count, 256))
     output = None
     for rows in split_range(X.shape[0], max_block_rows):
         result = postprocess(design.select_rows(rows).multiply(coef).to(dtype))

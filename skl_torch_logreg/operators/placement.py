@@ -49,11 +49,11 @@ def has_low_precision(X: Matrix) -> bool:
     return X.dtype in (torch.float32, np.float32, torch.float16, torch.bfloat16)
 
 
-def is_small(X: Matrix, n_outputs: int) -> bool:
+def is_small(X: Matrix, output_count: int) -> bool:
     """Whether X is dense and small enough to be copied to float64."""
     if not (is_dense(X) and X.numel() < _MAX_SMALL_ENTRIES):
         return False
-    return not has_low_precision(X) or X.numel() * n_outputs < MIN_FLOAT32_WORK
+    return not has_low_precision(X) or X.numel() * output_count < MIN_FLOAT32_WORK
 
 
 def take_rows(X: Matrix, rows: NDArray[Any]) -> Matrix:
@@ -61,8 +61,8 @@ def take_rows(X: Matrix, rows: NDArray[Any]) -> Matrix:
     if not is_dense(X):
         return X[rows]
     index, entries_per_row = torch.from_numpy(rows).to(X.device), X.numel() // max(len(X), 1)
-    n_bytes = rows.size * entries_per_row * X.element_size()
-    if not X.is_cuda or n_bytes < _GPU_MEMORY_FRACTION * get_free_gpu_bytes(X.device):
+    byte_count = rows.size * entries_per_row * X.element_size()
+    if not X.is_cuda or byte_count < _GPU_MEMORY_FRACTION * get_free_gpu_bytes(X.device):
         return X[index]
     index_chunks = index.split(
         max(get_scratch_entry_count(X.device, MAX_SCRATCH_ENTRIES) // entries_per_row, 1)
@@ -70,7 +70,7 @@ def take_rows(X: Matrix, rows: NDArray[Any]) -> Matrix:
     return torch.cat([X[chunk].cpu() for chunk in index_chunks])
 
 
-def find_offsets(X: Matrix, sample_weight: NDArray[Any] | None, n_outputs: int) -> Tensor | None:
+def find_offsets(X: Matrix, sample_weight: NDArray[Any] | None, output_count: int) -> Tensor | None:
     """A sampled value of each column whose offset is large relative to its range, else zero.
 
     Sums over such a column lose its variation to rounding unless the offset is subtracted first. A
@@ -79,11 +79,11 @@ def find_offsets(X: Matrix, sample_weight: NDArray[Any] | None, n_outputs: int) 
     candidate_rows: Any = (
         range(X.shape[0]) if sample_weight is None else np.flatnonzero(sample_weight)
     )
-    n_rows = _SAMPLE_ROWS if X.shape[1] < 2000 else _SAMPLE_ROWS // 4
+    row_count = _SAMPLE_ROWS if X.shape[1] < 2000 else _SAMPLE_ROWS // 4
     sample, columns = _sample_offset_candidates(
-        X, np.asarray(candidate_rows[:: len(candidate_rows) // n_rows | 1])
+        X, np.asarray(candidate_rows[:: len(candidate_rows) // row_count | 1])
     )
-    is_large = not is_small(X, n_outputs)
+    is_large = not is_small(X, output_count)
     with np.errstate(invalid="ignore", over="ignore"):  # non-finite values are reported later
         ranges = sample.max(0) - sample.min(0)
         # A large constant may be a fill value. Subtracting it would round the other rows away.
@@ -176,39 +176,39 @@ def create_design(X: Matrix, device: torch.device, center: Tensor | None = None)
     return SparseDesign(matrix, device, on_cpu and X.nnz >= KERNEL_MIN_SPARSE_ENTRIES)
 
 
-def move_if_memory_allows(X: Any, device: torch.device, n_outputs: int) -> Any:
+def move_if_memory_allows(X: Any, device: torch.device, output_count: int) -> Any:
     """Move a dense X to `device` if it fits in memory there. Otherwise return X unchanged."""
     is_on_other_device = is_dense(X) and X.device != device
     fits_in_memory = is_on_other_device and (
-        device.type == "cpu" or has_enough_gpu_memory(X, device, n_outputs)
+        device.type == "cpu" or has_enough_gpu_memory(X, device, output_count)
     )
     return X.to(device) if fits_in_memory else X
 
 
 def move_to_device(
-    X: Matrix, device: torch.device, center: Tensor | None, n_outputs: int
+    X: Matrix, device: torch.device, center: Tensor | None, output_count: int
 ) -> Design:
     """Like `create_design`, but moves or copies X where that speeds up repeated passes."""
     if not is_dense(X):
         return create_design(X, device, center)
-    X = move_if_memory_allows(X, device, n_outputs)
+    X = move_if_memory_allows(X, device, output_count)
     design = create_design(X, device, center)
-    if is_small(X, n_outputs):
+    if is_small(X, output_count):
         return DenseDesign(design.to_dense(torch.float64).contiguous(), device)
     if X.numel() <= MAX_SCRATCH_ENTRIES:
         return design.load(torch.float32 if has_low_precision(X) else torch.float64)
-    return replace(design, splits_products=is_split_faster(X, device, n_outputs))  # type: ignore[type-var]
+    return replace(design, splits_products=is_split_faster(X, device, output_count))  # type: ignore[type-var]
 
 
-def has_enough_gpu_memory(X: Matrix, device: torch.device, n_outputs: int = 0) -> bool:
-    """Whether X and a fit with `n_outputs` outputs fit in the free memory of `device`."""
-    n_rows, n_features = X.shape[-2:]
+def has_enough_gpu_memory(X: Matrix, device: torch.device, output_count: int = 0) -> bool:
+    """Whether X and a fit with `output_count` outputs fit in the free memory of `device`."""
+    row_count, feature_count = X.shape[-2:]
     if is_dense(X):
-        n_bytes = X.nbytes
+        byte_count = X.nbytes
     else:  # empty columns get no parameters
-        n_bytes, n_features = X.nnz * _GPU_BYTES_PER_SPARSE_ENTRY, min(n_features, X.nnz)
-    n_bytes += n_rows * _BYTES_PER_ROW + n_features * n_outputs * BYTES_PER_PARAMETER
-    return bool(n_bytes < _GPU_MEMORY_FRACTION * get_free_gpu_bytes(device))
+        byte_count, feature_count = X.nnz * _GPU_BYTES_PER_SPARSE_ENTRY, min(feature_count, X.nnz)
+    byte_count += row_count * _BYTES_PER_ROW + feature_count * output_count * BYTES_PER_PARAMETER
+    return bool(byte_count < _GPU_MEMORY_FRACTION * get_free_gpu_bytes(device))
 
 
 def _subtract_center(X: csr_array, center: NDArray[Any]) -> csr_array:

@@ -183,7 +183,8 @@ def _split_at_boundaries(block: Block) -> list[Block]:
     if not isinstance(design, ShardedDesign):
         return [block]
     min_row_count = max(
-        _MIN_BLOCK_ENTRIES // design.values.shape[1], _MIN_BLOCK_ROWS_PER_LOGIT * layout.n_outputs
+        _MIN_BLOCK_ENTRIES // design.values.shape[1],
+        _MIN_BLOCK_ROWS_PER_LOGIT * layout.output_count,
     )
     boundaries = design.values.boundaries
     is_large = np.diff(boundaries) >= min_row_count

@@ -61,14 +61,16 @@ class Block:
 
     def forward(self, design: Design, params: Tensor) -> Tensor:
         layout, params = self.layout, params.to(design.device)
-        if layout.n_intercepts == layout.n_outputs:
-            return design.multiply_affine(params.view(*params.shape[:-1], -1, layout.n_outputs))
+        if layout.intercept_count == layout.output_count:
+            return design.multiply_affine(params.view(*params.shape[:-1], -1, layout.output_count))
         coef, intercept = layout.split(params)
-        return design.multiply(coef) + intercept if layout.n_intercepts else design.multiply(coef)
+        return (
+            design.multiply(coef) + intercept if layout.intercept_count else design.multiply(coef)
+        )
 
     def backward(self, design: Design, per_logit: Tensor) -> Tensor:
         layout = self.layout
-        if layout.n_intercepts == layout.n_outputs:
+        if layout.intercept_count == layout.output_count:
             return design.multiply_affine_transposed(per_logit).flatten(-2)
         return layout.join(
             design.multiply_transposed(layout.sum_per_output(per_logit)), per_logit.sum(-2)
@@ -123,7 +125,7 @@ class Block:
             curvature = loss.compute_curvature(logits, point.min_curvature)
             if self.caches_logits:
                 point.cache[key] = curvature
-        if isinstance(curvature, BinaryCurvature) and self.layout.n_intercepts:
+        if isinstance(curvature, BinaryCurvature) and self.layout.intercept_count:
             return design.multiply_gram(curvature.values, vector.to(design.device))
         return self.backward(design, curvature.multiply(self.forward(design, vector)))
 
@@ -132,24 +134,24 @@ class Block:
         layout, rows = self.layout, self.design.get_row_major_values()
         if (
             rows is None
-            or layout.n_outputs == 1
-            or rows.numel() * layout.n_outputs < MIN_FLOAT32_WORK
-            or not compiled.request_kernels(PRUNING, rows.numel() * layout.n_outputs // 20, rows)
+            or layout.output_count == 1
+            or rows.numel() * layout.output_count < MIN_FLOAT32_WORK
+            or not compiled.request_kernels(PRUNING, rows.numel() * layout.output_count // 20, rows)
         ):
             return None
         if (self, "pairs") not in point.cache:
             curvature = self.compute_curvature(point)
             assert isinstance(curvature, MultinomialCurvature)
             max_pair_count = int(
-                len(rows) * min(layout.n_outputs * _MAX_PAIR_FRACTION, layout.n_features / 8)
+                len(rows) * min(layout.output_count * _MAX_PAIR_FRACTION, layout.feature_count / 8)
             )
             point.cache[self, "pairs"] = PrunedCurvature.from_curvature(
                 curvature, point.pruning_threshold, max_pair_count
             )
         if (pairs := point.cache[self, "pairs"]) is None:
             return None
-        coefficient_matrix = vector.view(-1, layout.n_outputs)
-        if not layout.n_intercepts:
+        coefficient_matrix = vector.view(-1, layout.output_count)
+        if not layout.intercept_count:
             coefficient_matrix = torch.nn.functional.pad(coefficient_matrix, (0, 0, 0, 1))
         product: Tensor = pairs.multiply_hessian(rows, coefficient_matrix).reshape(-1)
         return product[: layout.size]
@@ -211,19 +213,19 @@ class Shard:
     def blocks(self) -> list[Block]:
         if self.loss.labels.ndim > 1:  # with a problem axis, the caller has bounded the size
             return [Block(self.design, self.loss, self.layout, True)]
-        statistics, n_logits = (
+        statistics, logit_count = (
             self.design.statistics,
-            max(self.layout.n_outputs, self.layout.n_intercepts),
+            max(self.layout.output_count, self.layout.intercept_count),
         )
         min_cache_bytes, max_cache_bytes = _CACHE_BYTES_RANGE
         cache_bytes = (
             max_cache_bytes
             if statistics.is_sparse
-            else min(max(statistics.n_bytes // 16, min_cache_bytes), max_cache_bytes)
+            else min(max(statistics.byte_count // 16, min_cache_bytes), max_cache_bytes)
         )
-        caches_logits = statistics.n_rows * n_logits * self.loss.dtype.itemsize <= cache_bytes
-        max_block_rows = get_block_row_count(self.design, n_logits)
-        if statistics.n_rows <= max_block_rows:
+        caches_logits = statistics.row_count * logit_count * self.loss.dtype.itemsize <= cache_bytes
+        max_block_rows = get_block_row_count(self.design, logit_count)
+        if statistics.row_count <= max_block_rows:
             return [Block(self.design, self.loss, self.layout, caches_logits)]
         return [
             Block(
@@ -232,7 +234,7 @@ class Shard:
                 self.layout,
                 caches_logits,
             )
-            for rows in split_range(statistics.n_rows, max_block_rows)
+            for rows in split_range(statistics.row_count, max_block_rows)
         ]
 
     def sum_blocks(self, function: Callable[..., Summable], *args: Any) -> Summable:
@@ -247,13 +249,13 @@ class Shard:
         between standardised rows, for which a small sample suffices.
         """
         rows = self._select_strided_rows(48).to_dense(torch.float64)
-        (n_rows, n_columns), rows = rows.shape, rows - rows.mean(0)
+        (row_count, column_count), rows = rows.shape, rows - rows.mean(0)
         rows = rows.div_(rows.square().mean(0).sqrt_()).nan_to_num_(0.0, 0.0, 0.0)
-        first, second = torch.triu_indices(n_rows, n_rows, 1, device=rows.device)
+        first, second = torch.triu_indices(row_count, row_count, 1, device=rows.device)
         products = (rows @ rows.T)[first, second]
-        scaled_variance = products.sub_(products.mean()).square_().mean() / n_columns
+        scaled_variance = products.sub_(products.mean()).square_().mean() / column_count
         return torch.stack((scaled_variance, torch.ones_like(scaled_variance))).nan_to_num_(0.0) * (
-            n_rows > 16
+            row_count > 16
         )
 
     def compute_even_moments(self) -> tuple[Tensor, Tensor]:
@@ -285,7 +287,7 @@ class Shard:
         """`excluded_params` holds the omitted columns' coefficients, or is None if all are zero."""
         design = self.design.select_columns(index.to(self.design.device))
         loss = (self if excluded_params is None else self.with_offsets(excluded_params)).loss
-        return Shard(design, loss, replace(self.layout, n_features=len(index)))
+        return Shard(design, loss, replace(self.layout, feature_count=len(index)))
 
     def with_offsets(self, params: Tensor) -> "Shard":
         """Add the logits of `params` to those of every model."""
@@ -354,17 +356,17 @@ def _compute_even_moments(design: Design) -> tuple[Tensor, Tensor]:
     return design.compute_abs_power(2, torch.float64).compute_moments(ones / len(ones))
 
 
-def get_block_row_count(design: Design, n_logits: int) -> int:
+def get_block_row_count(design: Design, logit_count: int) -> int:
     """The maximum number of rows in a block."""
     statistics = design.statistics
     if design.device.type != "cpu":
-        width = max(n_logits, 1 if statistics.is_sparse else design.shape[1])
-        requested = max(statistics.n_rows * width // _MIN_GPU_BLOCKS, _SMALL_BLOCK_ENTRIES)
+        width = max(logit_count, 1 if statistics.is_sparse else design.shape[1])
+        requested = max(statistics.row_count * width // _MIN_GPU_BLOCKS, _SMALL_BLOCK_ENTRIES)
         return max(
             get_scratch_entry_count(design.device, min(requested, _LARGE_BLOCK_ENTRIES)) // width, 1
         )
     if statistics.is_sparse:
-        return MAX_COPIED_ENTRIES // n_logits
-    rows_by_bytes = _CPU_BLOCK_BYTES * statistics.n_rows // max(statistics.n_bytes, 1)
+        return MAX_COPIED_ENTRIES // logit_count
+    rows_by_bytes = _CPU_BLOCK_BYTES * statistics.row_count // max(statistics.byte_count, 1)
     # Each block returns a whole gradient, which must be small relative to the block.
-    return min(max(rows_by_bytes, 64 * n_logits), max(_CPU_BLOCK_LOGITS // n_logits, 256))
+    return min(max(rows_by_bytes, 64 * logit_count), max(_CPU_BLOCK_LOGITS // logit_count, 256))

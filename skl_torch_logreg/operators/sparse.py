@@ -52,9 +52,9 @@ class SparseDesign(Design):
 
     @property
     def statistics(self) -> MatrixStatistics:
-        n_bytes = self.matrix.data.nbytes + self.matrix.indices.nbytes
+        byte_count = self.matrix.data.nbytes + self.matrix.indices.nbytes
         return MatrixStatistics(
-            self.shape[0], self.matrix.nnz, n_bytes, True, throughput=get_throughput(self.device)
+            self.shape[0], self.matrix.nnz, byte_count, True, throughput=get_throughput(self.device)
         )
 
     def select_rows(self, index: slice | Tensor) -> Self:
@@ -144,14 +144,14 @@ class SparseDesign(Design):
         return super().compute_moments(weights)
 
     def compute_grams(self, weights: Tensor) -> Tensor:
-        n_rows, n_columns = self.shape
+        row_count, column_count = self.shape
         # Dense blocks cost n * d ** 2 regardless of nnz, but are faster at high density.
         if self.device.type == "cpu":
-            is_kernel_faster = self.matrix.nnz <= (0.2 * n_columns + 20) * n_rows
+            is_kernel_faster = self.matrix.nnz <= (0.2 * column_count + 20) * row_count
         else:
-            dense_time, sparse_time = self.statistics.estimate_gram_row_times(n_columns)
+            dense_time, sparse_time = self.statistics.estimate_gram_row_times(column_count)
             is_kernel_faster = sparse_time < dense_time
-        work = n_rows * n_columns * n_columns
+        work = row_count * column_count * column_count
         is_large = self.uses_kernels or work > 1e8
         if not (is_kernel_faster and is_large and self._request_products(work // 10)):
             return super().compute_grams(weights)

@@ -14,7 +14,7 @@ from torch import Tensor
 Summable = TypeVar("Summable", bound=Tensor | tuple[Tensor, ...])
 
 # scikit-learn sends the warning filters to its workers, which would import torch for this class.
-if _filters := [entry for entry in warnings.filters if entry[2].__name__ == "TracerWarning"]:
+if _filters := [entry for entry in warnings.filters if "TracerWarning" in repr(entry[2])]:
     warnings.filters.remove(_filters[-1])  # type: ignore[attr-defined]
     warnings.filterwarnings("ignore", "(?s).*trace", module="torch.(?!jit)")
 
@@ -80,6 +80,6 @@ def _add_results(left: Any, right: Any) -> Any:
 
 def split_range(length: int, max_length: int) -> Iterator[slice]:
     """Split range(length) into the fewest nearly equal slices of at most `max_length` items."""
-    n_parts = max(1, -(-length // max(max_length, 1)))
-    part_length = max(1, -(-length // n_parts))
+    part_count = max(1, -(-length // max(max_length, 1)))
+    part_length = max(1, -(-length // part_count))
     return (slice(start, start + part_length) for start in range(0, max(length, 1), part_length))

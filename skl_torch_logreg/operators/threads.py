@@ -52,11 +52,13 @@ def map_ranges[Result](
     task: Callable[[int, int], Result], length: int, entry_count: int
 ) -> list[Result]:
     """Call `task(start, stop)` on consecutive parts of range(length), one part to a thread."""
-    n_parts = max(1, min(torch.get_num_threads(), entry_count // MIN_ENTRIES_PER_THREAD, length))
-    if n_parts == 1:
+    part_count = max(1, min(torch.get_num_threads(), entry_count // MIN_ENTRIES_PER_THREAD, length))
+    if part_count == 1:
         return [task(0, length)]
-    boundaries = [length * part // n_parts for part in range(n_parts + 1)]
-    return run_tasks([partial(task, start, stop) for start, stop in pairwise(boundaries)], n_parts)
+    boundaries = [length * part // part_count for part in range(part_count + 1)]
+    return run_tasks(
+        [partial(task, start, stop) for start, stop in pairwise(boundaries)], part_count
+    )
 
 
 def get_allowed_core_count() -> int:
@@ -80,9 +82,9 @@ def limit_threads(is_serial: bool = False) -> Iterator[None]:
     Small operations get no speedup from a second core, and lose milliseconds each when another
     library's idle threads are spinning on it, as NumPy's do after every product.
     """
-    n_threads, runtime = torch.get_num_threads(), _load_openmp()
+    thread_count, runtime = torch.get_num_threads(), _load_openmp()
     max_threads = 1 if is_serial else get_allowed_core_count()
-    if n_threads <= max_threads or runtime is None:
+    if thread_count <= max_threads or runtime is None:
         yield
         return
     set_blas_threads = _load_mkl_thread_setter()
@@ -91,7 +93,7 @@ def limit_threads(is_serial: bool = False) -> Iterator[None]:
     try:
         yield
     finally:
-        runtime.omp_set_num_threads(n_threads)
+        runtime.omp_set_num_threads(thread_count)
         set_blas_threads(previous_blas_threads)
 
 

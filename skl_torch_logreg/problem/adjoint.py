@@ -140,6 +140,6 @@ class AdjointSystem:
                 self.tolerance,
             )
             solution[index] = (
-                centering.to_original_params(flat_solution).view(-1, layout.n_outputs).T
+                centering.to_original_params(flat_solution).view(-1, layout.output_count).T
             )
         return solution, has_converged

@@ -55,15 +55,17 @@ class ShardFactory:
     @property
     def may_compress(self) -> bool:
         """Converting a mostly zero X to sparse is faster only for one output on the CPU."""
-        return self.layout.n_outputs == 1 and self.device.type == "cpu" and not self.is_stochastic
+        return (
+            self.layout.output_count == 1 and self.device.type == "cpu" and not self.is_stochastic
+        )
 
     def allows_float32(self, has_offsets: bool) -> bool:
         return is_float32_exact(self.device) and (self.may_center or not has_offsets)
 
     def select_logit_dtype(self, X: Matrix, has_offsets: bool) -> torch.dtype:
         """Return float32 if X has low precision and float32 is faster and accurate enough."""
-        is_faster = self.layout.n_outputs > 1 or self.device.type != "cpu"
-        is_large = is_dense(X) and not is_small(X, self.layout.n_outputs)
+        is_faster = self.layout.output_count > 1 or self.device.type != "cpu"
+        is_large = is_dense(X) and not is_small(X, self.layout.output_count)
         uses_float32 = (
             is_large and has_low_precision(X) and is_faster and self.allows_float32(has_offsets)
         )
@@ -86,14 +88,14 @@ class ShardFactory:
             as_tensor(labels).to(self.device), device_weights, len(self.class_totals), dtype
         )
         if proportions is not None:
-            loss_proportions = proportions @ np.eye(loss.n_classes)[self.class_indices]
+            loss_proportions = proportions @ np.eye(loss.class_count)[self.class_indices]
             off_label_mass = compute_off_label_mass(
-                loss_proportions, labels, self.layout.n_outputs == 1
+                loss_proportions, labels, self.layout.output_count == 1
             )
             loss.off_label_mass = torch.from_numpy(off_label_mass).to(self.device)
         if self.may_compress and (compressed := compress_to_csr(X, center)) is not None:
             X, center = compressed, None
-        design = move_to_device(X, self.device, center, self.layout.n_outputs)
+        design = move_to_device(X, self.device, center, self.layout.output_count)
         # On a GPU, gathering row shards into few blocks is faster than a launch for each.
         is_aligned = isinstance(design, ShardedDesign) and self.device.type == "cpu"
         return (AlignedShard if is_aligned else Shard)(design, loss, self.layout)
@@ -130,7 +132,7 @@ class Dataset(Protocol):
 
     def compute_column_magnitudes(self) -> NDArray[Any]: ...
 
-    def drop_empty_columns(self, n_outputs: int) -> tuple["Dataset", NDArray[Any] | None]:
+    def drop_empty_columns(self, output_count: int) -> tuple["Dataset", NDArray[Any] | None]:
         """Return the reduced dataset and the kept column indices, or `(self, None)`."""
 
     def to_data(self, shard_factory: ShardFactory) -> Data: ...
@@ -196,8 +198,8 @@ class LocalDataset:
                 self.proportions.sum(0) if self.weights is None else self.weights @ self.proportions
             )
         if self.weights is None and len(self.classes) == 2:
-            n_positive = np.count_nonzero(self.labels)
-            return np.array([len(self.labels) - n_positive, n_positive], dtype=float)
+            positive_count = np.count_nonzero(self.labels)
+            return np.array([len(self.labels) - positive_count, positive_count], dtype=float)
         return np.bincount(self.labels, self.weights, len(self.classes)).astype(float)
 
     def compute_column_magnitudes(self) -> NDArray[Any]:
@@ -257,9 +259,9 @@ class LocalDataset:
         labels = find_class_indices(self.classes, classes)[self.labels]
         return replace(self, labels=labels, classes=classes)
 
-    def drop_empty_columns(self, n_outputs: int) -> tuple["LocalDataset", NDArray[Any] | None]:
+    def drop_empty_columns(self, output_count: int) -> tuple["LocalDataset", NDArray[Any] | None]:
         X = self.X
-        if is_dense(X) or 8 * X.shape[1] * n_outputs < X.nnz:
+        if is_dense(X) or 8 * X.shape[1] * output_count < X.nnz:
             return self, None  # the parameter count is negligible relative to X.nnz
         is_used = np.zeros(X.shape[1], bool)
         is_used[X.indices] = is_used[0] = True
@@ -273,7 +275,7 @@ class LocalDataset:
     def to_data(self, shard_factory: ShardFactory) -> LocalData:
         rows = self.apply_class_weights(shard_factory.class_weights)
         weights = rows.weights
-        offsets = find_offsets(self.X, weights, shard_factory.layout.n_outputs)
+        offsets = find_offsets(self.X, weights, shard_factory.layout.output_count)
         center = (
             offsets.to(shard_factory.device)
             if shard_factory.may_center and offsets is not None

@@ -31,13 +31,13 @@ def list_available_devices() -> list[str]:
 def resolve_device(
     requested: str | torch.device,
     X: Any,
-    n_outputs: int,
-    n_batches: int = 1,
+    output_count: int,
+    minibatch_count: int = 1,
     allows_float32: bool = True,
 ) -> torch.device:
     """Select the device. This may raise CUDA errors, so call it within `run_with_cpu_fallback`.
 
-    `n_batches` is the number of minibatches per epoch. `allows_float32` is whether the penalty
+    `minibatch_count` is per epoch. `allows_float32` is whether the penalty
     permits float32 products with a float64 X.
     """
     if is_dask(X):  # the workers validate the device, which the client need not have
@@ -50,18 +50,18 @@ def resolve_device(
         return CPU
     if is_dense(X) and X.is_cuda:
         return X.device
-    n_passes = _BINARY_PASS_COUNT if n_outputs == 1 else _MULTINOMIAL_PASS_COUNT
+    pass_count = _BINARY_PASS_COUNT if output_count == 1 else _MULTINOMIAL_PASS_COUNT
     # Querying CUDA initialises its driver, which is too slow for a small fit.
-    time_saving = estimate_gpu_time_saving(X, n_outputs, n_passes, n_batches)
+    time_saving = estimate_gpu_time_saving(X, output_count, pass_count, minibatch_count)
     if time_saving <= 0 or not torch.cuda.is_available():
         return CPU
     gpu = check_device("cuda")
     # The gap is always certified in float64, where some GPUs are slower than the CPU.
-    uses_float32 = has_low_precision(X) or (allows_float32 and n_outputs >= MIN_FLOAT32_OUTPUTS)
-    n_operations = 4 * _count_entries(X) * n_outputs * (1 if uses_float32 else n_passes)
+    uses_float32 = has_low_precision(X) or (allows_float32 and output_count >= MIN_FLOAT32_OUTPUTS)
+    operation_count = 4 * _count_entries(X) * output_count * (1 if uses_float32 else pass_count)
     is_faster = (
-        has_enough_gpu_memory(X, gpu, n_outputs)
-        and time_saving > n_operations / get_throughput(gpu).float64
+        has_enough_gpu_memory(X, gpu, output_count)
+        and time_saving > operation_count / get_throughput(gpu).float64
     )
     return gpu if is_faster else CPU
 
@@ -88,22 +88,24 @@ def check_device(requested: str | torch.device) -> torch.device:
 
 
 def estimate_gpu_time_saving(
-    X: Any, n_outputs: int, n_passes: int = 1, n_batches: int = 1
+    X: Any, output_count: int, pass_count: int = 1, minibatch_count: int = 1
 ) -> float:
     """Return the nanoseconds an infinitely fast GPU would save, net of transfer and overhead."""
-    if n_batches > 1 and not is_dense(X):
+    if minibatch_count > 1 and not is_dense(X):
         return 0.0  # each sparse minibatch is sliced on the host and transferred separately
-    n_entries = _count_entries(X)
-    n_bytes = n_entries * X.dtype.itemsize * (1 if is_dense(X) else 3)
+    entry_count = _count_entries(X)
+    byte_count = entry_count * X.dtype.itemsize * (1 if is_dense(X) else 3)
     core_count = min(torch.get_num_threads(), get_allowed_core_count(), 16)
-    arithmetic_time = n_entries * n_outputs * (0.03 if is_dense(X) else 0.2) / core_count
-    cpu_pass_time = n_bytes * 0.04 + arithmetic_time + X.shape[0] * n_outputs
+    arithmetic_time = entry_count * output_count * (0.03 if is_dense(X) else 0.2) / core_count
+    cpu_pass_time = byte_count * 0.04 + arithmetic_time + X.shape[0] * output_count
     gpu_overhead = (
-        n_bytes / TRANSFER_BYTES_PER_NANOSECOND
+        byte_count / TRANSFER_BYTES_PER_NANOSECOND
         + _GPU_FIT_OVERHEAD_NS
         + _GPU_INITIALIZATION_NS * (not torch.cuda.is_initialized())
     )
-    return float((cpu_pass_time - n_batches * _GPU_MINIBATCH_OVERHEAD_NS) * n_passes - gpu_overhead)
+    return float(
+        (cpu_pass_time - minibatch_count * _GPU_MINIBATCH_OVERHEAD_NS) * pass_count - gpu_overhead
+    )
 
 
 def _count_entries(X: Any) -> int:

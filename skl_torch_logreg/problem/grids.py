@@ -43,7 +43,7 @@ def compute_automatic_alphas(
         endpoints += [_MIN_RIDGE_FACTOR * ratios.median().item()]
         limits += (curvatures / ridge)[is_predictive].tolist()
     if l1_ratios.any():
-        row_count, feature_count = training_set.rows.shape
+        row_count, feature_count = training_set.dataset.shape
         alpha_max = _compute_alpha_max(training_set, max_iter)
         alpha_ratio = _WIDE_LASSO_ALPHA_RATIO if feature_count > row_count else _LASSO_ALPHA_RATIO
         endpoints += [alpha_max / l1_ratios[l1_ratios > 0].min()]

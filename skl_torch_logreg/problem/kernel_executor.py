@@ -11,7 +11,8 @@ from numpy.typing import NDArray
 from scipy.sparse import csr_array, issparse, vstack
 
 from ..kernels.bundles import Bundle
-from ..kernels.paths import PATH_BUNDLES
+from ..kernels.newton import Tolerances
+from ..kernels.paths import PATH_BUNDLES, Settings
 from ..lazy_imports import to_host
 from ..objective.layout import Layout
 from ..objective.result import KERNEL_METHODS
@@ -60,7 +61,7 @@ def solve_with_kernel(
     layout, row_count = batch.get_layout(spec), batch.labels.shape[1]
     penalty = compute_column_penalties(spec, layout)
     groups, prior = _convert_groups(spec, layout), _convert_prior(spec, is_float32)
-    params = np.zeros((batch.count, len(alphas), layout.n_outputs, penalty.shape[1]))
+    params = np.zeros((batch.count, len(alphas), layout.output_count, penalty.shape[1]))
     start_count = 0 if starts is None else starts.shape[1]
     if starts is not None:
         params[:, :start_count] = starts
@@ -71,9 +72,9 @@ def solve_with_kernel(
     is_single = batch.count * len(alphas) == 1
     max_work = TUNING.max_polished_work if is_single else TUNING.max_polished_work / 10
     is_polished = tolerance.is_strict and row_count * layout.size**2 <= max_work
-    tolerances = (
-        tolerance.relative_target,
-        tolerance.absolute,
+    tolerances = Tolerances(
+        float(tolerance.relative_target),
+        float(tolerance.absolute),
         _POLISH_TOLERANCE if is_polished else 1.0,
     )
     weights = np.ones((1, row_count)) if batch.weights is None else batch.weights
@@ -84,7 +85,7 @@ def solve_with_kernel(
     is_dense = sparse_X is None or not get_bundle(spec, False).request_or_record(saved_seconds)
     is_cancelled = np.zeros(1, bool)
     flags = bool(spec.fit_intercept), is_float32, start_count, is_single and not is_dense
-    settings = *flags, *map(float, tolerances), is_cancelled
+    settings = Settings(*flags, tolerances, is_cancelled)
     shared_X = sparse_X
     if is_dense:
         shared_X = _convert_to_dense(batch.X) if batch.is_shared else None
@@ -104,7 +105,7 @@ def solve_with_kernel(
     # Several tasks for each thread balance the load, and bound the converted part of a stack.
     part_size = max(min(batch.count // (4 * thread_count), TUNING.task_entries // entry_count), 1)
     tasks = [partial(solve_part, part) for part in split_range(batch.count, part_size)]
-    work = part_size * entry_count * layout.n_outputs * len(alphas)
+    work = part_size * entry_count * layout.output_count * len(alphas)
     if work * (TUNING.repeated_work_factor if spec.l1_ratio else 1) > _MAX_UNINTERRUPTED_WORK:
         run_interruptibly(partial(run_tasks, tasks, thread_count), partial(is_cancelled.fill, True))
     else:
@@ -130,7 +131,7 @@ def _convert_groups(spec: ModelSpecification, layout: Layout) -> tuple[NDArray[A
         return None
     labels = np.append(spec.feature_groups, np.full(int(spec.fit_intercept), -1))
     _, first_columns, indices = np.unique(labels, return_index=True, return_inverse=True)
-    first_positions = np.tile(first_columns[indices], layout.n_outputs)
+    first_positions = np.tile(first_columns[indices], layout.output_count)
     indptr = np.append(0, np.bincount(first_positions, minlength=layout.size).cumsum())
     return indptr.astype(np.uint32), first_positions.argsort(stable=True).astype(np.uint32)
 

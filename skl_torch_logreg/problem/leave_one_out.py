@@ -66,10 +66,10 @@ def estimate_leave_one_out(
     if not training_set.is_present.all():
         raise ValueError(
             "Leave-one-out estimates need a positive weight in every class, but all weights are "
-            f"zero in class {training_set.rows.classes[~training_set.is_present].tolist()}."
+            f"zero in class {training_set.dataset.classes[~training_set.is_present].tolist()}."
         )
     if deleted_fractions is None:
-        deleted_fractions = np.ones(training_set.rows.shape[0])
+        deleted_fractions = np.ones(training_set.dataset.shape[0])
     quadratic = _create_quadratic_model(training_set, model, torch.from_numpy(deleted_fractions))
     estimate = estimate_fold_deletion if is_for_score else estimate_row_deletion
     changes, leverages = _delete_rows(quadratic) or estimate(quadratic, probe_count)
@@ -92,16 +92,18 @@ def _create_quadratic_model(
 
     def to_matrix(values: Tensor) -> Tensor:
         """Append a row of zeros if the model has no intercept."""
-        return pad(values, (0, layout.n_outputs - layout.n_intercepts)).view(-1, layout.n_outputs)
+        return pad(values, (0, layout.output_count - layout.intercept_count)).view(
+            -1, layout.output_count
+        )
 
     is_free = penalty.compute_free_set_mask(params)
     if penalty.bounds is not None:  # rounding, as to float32, can move a coefficient off its bound
         for bounds in penalty.bounds:
             is_free &= params != _round_coefficients(training_set, bounds)
     if (norm_hessian := penalty.compute_norm_hessian(params)) is not None:
-        norm_hessian = norm_hessian.pad(layout.n_outputs - layout.n_intercepts)
+        norm_hessian = norm_hessian.pad(layout.output_count - layout.intercept_count)
     row_count, statistics = design.shape[0], design.statistics
-    block_rows = MAX_SCRATCH_ENTRIES * row_count // max(statistics.n_stored, 1)
+    block_rows = MAX_SCRATCH_ENTRIES * row_count // max(statistics.stored_count, 1)
     logits = torch.cat(
         [
             design.select_rows(rows).multiply_affine(to_matrix(params))
@@ -127,7 +129,7 @@ def _delete_rows(model: QuadraticModel) -> RowDeletion | None:
     reduced_width = width - int(model.find_reducible_columns().sum()) + row_count
     is_wide = reduced_width < width
     parameter_count = min(width, reduced_width) * output_count
-    entry_count = row_count * reduced_width if is_wide else model.design.statistics.n_stored
+    entry_count = row_count * reduced_width if is_wide else model.design.statistics.stored_count
     is_explicit = parameter_count <= MAX_EXPLICIT_PARAMETERS and (
         parameter_count <= _ALWAYS_EXPLICIT_PARAMETERS
         or entry_count * output_count * parameter_count <= _MAX_EXPLICIT_WORK
@@ -152,7 +154,7 @@ def compute_row_losses(dataset: LocalDataset, logits: Tensor) -> NDArray[Any]:
 
 
 def _get_weighted_dataset(training_set: TrainingSet) -> LocalDataset:
-    return cast(LocalDataset, training_set.rows).apply_class_weights(training_set.class_weights)
+    return cast(LocalDataset, training_set.dataset).apply_class_weights(training_set.class_weights)
 
 
 def refit_unreliable_rows(estimate: LeaveOneOut, training_set: TrainingSet, max_iter: int) -> None:
@@ -183,7 +185,7 @@ def refit_unreliable_rows(estimate: LeaveOneOut, training_set: TrainingSet, max_
 
 def _estimate_refit_work(training_set: TrainingSet) -> int:
     """The number of stored entries in X, times the number of outputs."""
-    return max(training_set.data.statistics.n_stored, 1) * training_set.data.layout.n_outputs
+    return max(training_set.data.statistics.stored_count, 1) * training_set.data.layout.output_count
 
 
 def _select_unreliable_rows(

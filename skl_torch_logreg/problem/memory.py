@@ -61,12 +61,12 @@ def _read_cgroup_free_bytes(
         yield int(limit) - int((directory / usage_file).read_text()) + cached_bytes
 
 
-def require_memory(n_bytes: int, device: torch.device, subject: str, hint: str) -> None:
-    if n_bytes < 2**26:  # the query takes longer than a small fit
+def require_memory(byte_count: int, device: torch.device, subject: str, hint: str) -> None:
+    if byte_count < 2**26:  # the query takes longer than a small fit
         return
     available = get_available_bytes(device)
-    if n_bytes > available:
+    if byte_count > available:
         raise (DeviceError if device.type == "cuda" else ValueError)(
-            f"{subject} needs about {n_bytes / 1e9:,.1f} GB of memory, but only "
+            f"{subject} needs about {byte_count / 1e9:,.1f} GB of memory, but only "
             f"{available / 1e9:,.1f} GB is available on {device}. {hint}"
         )

@@ -58,10 +58,12 @@ def solve_paths(
         problems = _concatenate_problems(parts, list(group.values()))
         arrays, failures = _solve_grid(problems, grids[next(iter(group))], options)
         for position, index in enumerate(group):
-            own = range(position * len(subsets), (position + 1) * len(subsets))
-            models, n_iter, gaps, has_all_classes = (part[own.start : own.stop] for part in arrays)
-            own_failures = [failures[key] for key in own if key in failures]
-            all_paths[index] = Paths(models, n_iter, gaps, has_all_classes, own_failures)
+            indices = range(position * len(subsets), (position + 1) * len(subsets))
+            models, n_iter, gaps, has_all_classes = (
+                part[indices.start : indices.stop] for part in arrays
+            )
+            dataset_failures = [failures[key] for key in indices if key in failures]
+            all_paths[index] = Paths(models, n_iter, gaps, has_all_classes, dataset_failures)
     return [all_paths[index] for index in range(len(grids))]
 
 

@@ -28,19 +28,19 @@ class ParameterBroadcaster:
             feature_values = (
                 feature_values if self.columns is None else feature_values[self.columns]
             )
-            feature_values = feature_values.repeat(layout.n_outputs)
-        values[: layout.n_coefs], values[layout.n_coefs :] = feature_values, intercept_value
+            feature_values = feature_values.repeat(layout.output_count)
+        values[: layout.coef_count], values[layout.coef_count :] = feature_values, intercept_value
         return torch.from_numpy(values).to(self.device)
 
 
 def compute_column_penalties(spec: ModelSpecification, layout: Layout) -> NDArray[Any]:
     """The ridge and lasso strengths at alpha = 1, for each column of X and then any intercept."""
-    strengths = np.empty((2, layout.n_features + spec.fit_intercept))
+    strengths = np.empty((2, layout.feature_count + spec.fit_intercept))
     strengths[0] = 1 - spec.l1_ratio
     strengths[1] = spec.l1_ratio
     if spec.penalty_factor is not None:
-        strengths[:, : layout.n_features] *= spec.penalty_factor
-    strengths[1, : layout.n_features] *= _compute_group_weights(spec)
+        strengths[:, : layout.feature_count] *= spec.penalty_factor
+    strengths[1, : layout.feature_count] *= _compute_group_weights(spec)
     if spec.fit_intercept:
         strengths[:, -1] *= _get_intercept_factors(spec)
     return strengths
@@ -76,7 +76,7 @@ def create_penalty(
         )
     if spec.bounds is not None:
         lower, upper = spec.bounds
-        if per_parameter.layout.n_outputs > 1:
+        if per_parameter.layout.output_count > 1:
             # A softmax shift satisfies these bounds without changing the objective.
             is_redundant = (strength * penalty_factor == 0) & np.isinf(upper - lower)
             lower, upper = (

@@ -62,12 +62,12 @@ class Stack:
         )
         if len(X.shape) not in (2, 3):
             raise ValueError(f"X must have shape (n, d) or (B, n, d), but has {tuple(X.shape)}.")
-        n_rows, y_shape = X.shape[-2], tuple(np.shape(y))
-        n_y_axes = count_target_axes(y_shape, n_rows, target_type)
+        row_count, y_shape = X.shape[-2], tuple(np.shape(y))
+        y_axis_count = count_target_axes(y_shape, row_count, target_type)
         counts = {"X": X.shape[0]} if len(X.shape) == 3 else {}
-        counts |= _read_problem_axis("y", y_shape, n_rows, n_y_axes)
+        counts |= _read_problem_axis("y", y_shape, row_count, y_axis_count)
         if np.ndim(weights):
-            counts |= _read_problem_axis("sample_weight", tuple(weights.shape), n_rows, 1)
+            counts |= _read_problem_axis("sample_weight", tuple(weights.shape), row_count, 1)
         return cls(X, y, weights, "y" in counts, read_problem_count(counts))
 
     @property
@@ -144,14 +144,14 @@ def to_array_like(value: Any, name: str) -> Any:
 
 
 def _read_problem_axis(
-    name: str, shape: tuple[int, ...], n_rows: int, n_axes: int
+    name: str, shape: tuple[int, ...], row_count: int, axis_count: int
 ) -> dict[str, int]:
     """Return `{name: problem_count}`, or `{}` if `shape` has no problem axis."""
-    problem_shape, data_shape = shape[:-n_axes], shape[-n_axes:]
-    if len(data_shape) < n_axes or len(problem_shape) > 1 or data_shape[0] != n_rows:
-        expected = f"{n_rows}, k" if n_axes == 2 else f"{n_rows},"
+    problem_shape, data_shape = shape[:-axis_count], shape[-axis_count:]
+    if len(data_shape) < axis_count or len(problem_shape) > 1 or data_shape[0] != row_count:
+        expected = f"{row_count}, k" if axis_count == 2 else f"{row_count},"
         raise ValueError(
-            f"X has {n_rows} rows, so {name} must have shape ({expected}) or "
+            f"X has {row_count} rows, so {name} must have shape ({expected}) or "
             f"(B, {expected.rstrip(',')}), but it has {shape}."
         )
     return {name: problem_shape[0]} if problem_shape else {}
@@ -189,28 +189,28 @@ def _read_label_batches(
     stack: Stack, class_weight: Any
 ) -> Iterator[tuple[NDArray[Any], NDArray[Any], ProblemSet]]:
     """For each class count, yield the problem indices, their classes, and their batch."""
-    X, weights, n_rows = stack.read_matrix(), stack.read_sample_weights(), stack.X.shape[-2]
+    X, weights, row_count = stack.read_matrix(), stack.read_sample_weights(), stack.X.shape[-2]
     y = np.asarray(to_host(stack.y)).ravel() if stack.has_stacked_y else stack.y
-    all_classes, codes = factorize(y, n_rows * (stack.count if stack.has_stacked_y else 1))
+    all_classes, codes = factorize(y, row_count * (stack.count if stack.has_stacked_y else 1))
     check_classes(all_classes[:MAX_SPARSE_CLASSES], len(codes), is_ordinal=False)
     labels, problem_codes, class_counts = _reencode_per_problem(
-        codes.reshape(-1, n_rows), len(all_classes)
+        codes.reshape(-1, row_count), len(all_classes)
     )
-    for n_classes in np.unique(class_counts).tolist():
-        indices = np.flatnonzero(np.broadcast_to(class_counts == n_classes, stack.count))
-        batch = ProblemSet(stack.count, X, labels, weights, n_classes)
+    for class_count in np.unique(class_counts).tolist():
+        indices = np.flatnonzero(np.broadcast_to(class_counts == class_count, stack.count))
+        batch = ProblemSet(stack.count, X, labels, weights, class_count)
         if len(indices) < stack.count:
             batch = batch.select_problems(indices)
-        classes = all_classes[problem_codes[class_counts == n_classes, :n_classes]]
-        classes = np.broadcast_to(classes, (len(indices), n_classes))
+        classes = all_classes[problem_codes[class_counts == class_count, :class_count]]
+        classes = np.broadcast_to(classes, (len(indices), class_count))
         if class_weight is not None:
             batch.weights = _compute_row_weights(batch, classes, class_weight)
         yield indices, classes, batch
 
 
-def _reencode_per_problem(codes: NDArray[Any], n_codes: int) -> tuple[NDArray[Any], ...]:
+def _reencode_per_problem(codes: NDArray[Any], code_count: int) -> tuple[NDArray[Any], ...]:
     """Return, per problem, the inverse indices, the unique codes, and the unique count."""
-    order = codes.astype(np.min_scalar_type(n_codes)).argsort(1, kind="stable")
+    order = codes.astype(np.min_scalar_type(code_count)).argsort(1, kind="stable")
     sorted_codes = np.take_along_axis(codes, order, 1)
     ranks = (np.diff(sorted_codes, prepend=sorted_codes[:, :1]) != 0).cumsum(1, dtype=np.int32)
     labels, problem_codes = np.empty_like(ranks), np.zeros((len(codes), ranks.max() + 1), int)
@@ -234,6 +234,8 @@ def _read_proportion_batches(
     """As `_read_label_batches`, for proportions that all the problems share."""
     X = stack.read_matrix()
     proportions = read_proportions(stack.y, X.shape[-2])
-    labels, n_classes = proportions.argmax(1)[None], proportions.shape[1]
-    batch = ProblemSet(stack.count, X, labels, stack.read_sample_weights(), n_classes, proportions)
-    yield np.arange(stack.count), np.tile(np.arange(n_classes), (stack.count, 1)), batch
+    labels, class_count = proportions.argmax(1)[None], proportions.shape[1]
+    batch = ProblemSet(
+        stack.count, X, labels, stack.read_sample_weights(), class_count, proportions
+    )
+    yield np.arange(stack.count), np.tile(np.arange(class_count), (stack.count, 1)), batch

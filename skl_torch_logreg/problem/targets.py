@@ -21,7 +21,7 @@ _SUM_TOLERANCE = 2e-3  # for rows of proportions, which may be rounded or float1
 _BFLOAT16_EPSILON = 2.0**-7
 
 
-def factorize(y: Any, n_rows: int) -> tuple[NDArray[Any], NDArray[Any]]:
+def factorize(y: Any, row_count: int) -> tuple[NDArray[Any], NDArray[Any]]:
     """The sorted classes, and each row's index into them."""
     _require_y(y)
     if hasattr(y, "factorize") and y.dtype.kind == "O":  # pandas hashes strings quickly
@@ -30,7 +30,7 @@ def factorize(y: Any, n_rows: int) -> tuple[NDArray[Any], NDArray[Any]]:
         labels = ranks[codes]
     else:
         classes, labels = _encode_labels(_to_column(to_host(y)))
-    _require_length(len(labels), n_rows)
+    _require_length(len(labels), row_count)
     return classes, labels
 
 
@@ -41,9 +41,9 @@ def find_class_indices(observed_classes: NDArray[Any], classes: NDArray[Any]) ->
     return np.array([class_indices[label] for label in observed_classes.tolist()])
 
 
-def read_proportions(y: Any, n_rows: int) -> NDArray[Any]:
+def read_proportions(y: Any, row_count: int) -> NDArray[Any]:
     """Return shape (n_rows, n_classes). A 1-D `y` is the proportion of class 1 of two."""
-    proportions = _read_numeric_matrix(y, n_rows, np.float64)
+    proportions = _read_numeric_matrix(y, row_count, np.float64)
     proportions = proportions.toarray() if issparse(proportions) else proportions
     if not 0 <= proportions.min() <= proportions.max() <= 1:
         if np.array_equal(codes := np.unique(proportions), codes.round()) and codes[0] >= 0:
@@ -81,14 +81,14 @@ def _is_bfloat16(values: NDArray[Any]) -> NDArray[Any]:
     return is_representable
 
 
-def read_indicators(y: Any, n_rows: int) -> csr_array:
+def read_indicators(y: Any, row_count: int) -> csr_array:
     """The transpose of y, a matrix of zeros and ones with a column for each label."""
     if np.ndim(to_host(y)) == 1:
         raise ValueError(
             "target_type='multilabel' needs y as a matrix of zeros and ones, with a column for "
             "each label, but y has one axis. MultiLabelBinarizer makes one from lists of labels."
         )
-    matrix = _read_numeric_matrix(y, n_rows, "numeric")
+    matrix = _read_numeric_matrix(y, row_count, "numeric")
     indicators = csr_array(matrix.T if issparse(matrix) else np.ascontiguousarray(matrix.T))
     if not indicators.has_canonical_format:
         indicators = indicators.copy()
@@ -102,12 +102,12 @@ def read_indicators(y: Any, n_rows: int) -> csr_array:
     return indicators.astype(np.uint8)
 
 
-def _read_numeric_matrix(y: Any, n_rows: int, dtype: Any) -> Any:
+def _read_numeric_matrix(y: Any, row_count: int, dtype: Any) -> Any:
     """y as a dense or sparse matrix of finite numbers."""
     _require_y(y)
     array = check_array(to_host(y), True, dtype=dtype, ensure_2d=False, input_name="y")
-    _require_length(array.shape[0], n_rows)
-    return array.reshape(n_rows, -1)
+    _require_length(array.shape[0], row_count)
+    return array.reshape(row_count, -1)
 
 
 def _require_y(y: Any) -> None:
@@ -115,10 +115,10 @@ def _require_y(y: Any) -> None:
         raise ValueError("This classifier requires y to be passed, but the target y is None.")
 
 
-def _require_length(length: int, n_rows: int) -> None:
-    if length != n_rows:
+def _require_length(length: int, row_count: int) -> None:
+    if length != row_count:
         raise ValueError(
-            f"Found input variables with inconsistent numbers of samples: X has {n_rows} rows and "
+            f"Found input variables with inconsistent numbers of samples: X has {row_count} rows and "
             f"y has {length}."
         )
 
@@ -134,17 +134,17 @@ def compute_off_label_mass(
     return off_label_mass[:, 1:] if is_binary else off_label_mass
 
 
-def check_classes(classes: NDArray[Any], n_rows: int, is_ordinal: bool) -> None:
+def check_classes(classes: NDArray[Any], row_count: int, is_ordinal: bool) -> None:
     # Levels may be fractions or intervals. Mostly unique numbers are a regression target.
     is_level = classes.dtype.kind == "f" or not isinstance(classes[0], Number)
-    has_levels = is_ordinal and is_level and len(classes) <= max(20, n_rows // 2)
+    has_levels = is_ordinal and is_level and len(classes) <= max(20, row_count // 2)
     if classes.dtype.kind not in "biuU" and not has_levels:
         # Tiling avoids scikit-learn's warning that every label is unique.
         with _add_target_type_hint():
             check_classification_targets(np.tile(classes, 3))
-    if len(classes) > MAX_SPARSE_CLASSES and n_rows < 2 * len(classes):
+    if len(classes) > MAX_SPARSE_CLASSES and row_count < 2 * len(classes):
         raise ValueError(
-            f"y has {len(classes):,} classes in {n_rows:,} rows, under two rows each. It looks "
+            f"y has {len(classes):,} classes in {row_count:,} rows, under two rows each. It looks "
             "like an ID column, not a target."
         )
 

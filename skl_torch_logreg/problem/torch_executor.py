@@ -49,7 +49,7 @@ def solve_with_torch(
     layout, shape = batch.get_layout(spec), (batch.count, len(alphas))
     max_iter = min(max_iter, TUNING.max_batch_iterations)
     result = BatchResult(
-        np.zeros((*shape, layout.n_outputs, layout.size // layout.n_outputs)),
+        np.zeros((*shape, layout.output_count, layout.size // layout.output_count)),
         np.full(shape, np.inf),
         np.zeros(shape, np.int32),
         np.zeros(shape, np.int32),
@@ -94,9 +94,9 @@ def _round(params: Tensor) -> Tensor:
 
 
 def _record(result: BatchResult, key: Any, solver: Solver, total_weights: NDArray[Any]) -> None:
-    output_count = solver.objective.layout.n_outputs
+    output_count = solver.objective.layout.output_count
     if solver.tolerance.requires_certificate:
-        result.gaps[key] = solver.finish()
+        result.gaps[key] = solver.certify_result()
     result.params[key] = to_host(solver.state.params.unflatten(1, (-1, output_count)).mT)
     result.iteration_counts[key] = len(solver.values)
     result.method_indices[key] = result.methods.index(solver.selector.methods[-1])
@@ -106,9 +106,9 @@ def _record(result: BatchResult, key: Any, solver: Solver, total_weights: NDArra
 
 def _get_chunk_size(batch: ProblemSet, spec: ModelSpecification, device: torch.device) -> int:
     layout, row_count = batch.get_layout(spec), batch.labels.shape[1]
-    entry_count = row_count * layout.n_outputs + layout.size
+    entry_count = row_count * layout.output_count + layout.size
     if not batch.is_shared:
-        entry_count += row_count * layout.n_features // 4
+        entry_count += row_count * layout.feature_count // 4
     if device.type == "cpu":
         return min(MAX_SCRATCH_ENTRIES // entry_count, _MAX_CPU_CHUNK_SIZE)
     return get_scratch_entry_count(device, 4 * _GPU_CHUNK_ENTRIES) // 4 // entry_count

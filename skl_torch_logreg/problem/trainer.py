@@ -57,7 +57,7 @@ class ExactTrainer(Trainer):
 
     def __init__(self, training_set: TrainingSet, start: Model | None) -> None:
         super().__init__(training_set)
-        self._unfrozen, self.batch_size = training_set, training_set.rows.shape[0]
+        self._unfrozen, self.batch_size = training_set, training_set.dataset.shape[0]
         self.params = training_set.compute_initial_params(start)
         self.solver = training_set.create_solver(None if start is None else self.params)
 
@@ -69,7 +69,7 @@ class ExactTrainer(Trainer):
     @torch.inference_mode()
     def run(self, max_iter: int) -> SolverResult:
         self.solver.run(max_iter)
-        result = self.finish(None)
+        result = self.create_result(None)
         _LOGGER.debug("%s", result)
         return result
 
@@ -100,12 +100,12 @@ class ExactTrainer(Trainer):
         self.solver.set_initial_params(self.params)
 
     @torch.inference_mode()
-    def finish(self, model: Model | None) -> SolverResult:
+    def create_result(self, model: Model | None) -> SolverResult:
         """Return the result, with the certified gap of `model`, or if None of the last iterate."""
         solver, training_set = self.solver, self.training_set
-        gap = solver.finish(None if model is None else training_set.from_model(model))
+        gap = solver.certify_result(None if model is None else training_set.from_model(model))
         if model is not None and training_set is not self._unfrozen:
-            gap = ExactTrainer(self._unfrozen, model).finish(model).gap
+            gap = ExactTrainer(self._unfrozen, model).create_result(model).gap
         weight, bias = model or training_set.to_model(solver.state.params)
         losses = self.get_losses()
         return SolverResult(

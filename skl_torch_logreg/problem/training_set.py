@@ -43,34 +43,34 @@ class TrainingSet:
 
     def __init__(
         self,
-        rows: Dataset,
+        dataset: Dataset,
         spec: ModelSpecification,
         device: torch.device,
         mode: Literal["exact", "batches", "chunk"] = "exact",
         keeps_columns: bool = False,
     ) -> None:
         """`mode="chunk"` skips this preprocessing, so that all chunks have the same parameters."""
-        self.rows, self.spec, self._requested_device, self._mode = rows, spec, device, mode
-        self.device = device if isinstance(rows, LocalDataset) else CPU  # of the parameters
-        self.dtype = torch.float32 if rows.is_float32 else torch.float64
-        self.n_features, self.is_ordinal = rows.shape[1], spec.ranks is not None
-        ranks = np.arange(len(rows.classes)) if spec.ranks is None else spec.ranks
+        self.dataset, self.spec, self._requested_device, self._mode = dataset, spec, device, mode
+        self.device = device if isinstance(dataset, LocalDataset) else CPU  # of the parameters
+        self.dtype = torch.float32 if dataset.is_float32 else torch.float64
+        self.feature_count, self.is_ordinal = dataset.shape[1], spec.ranks is not None
+        ranks = np.arange(len(dataset.classes)) if spec.ranks is None else spec.ranks
         totals = self._apply_class_weights()[ranks.argsort()]
-        self.is_present = self._find_present_classes(rows.classes[ranks.argsort()], totals)
+        self.is_present = self._find_present_classes(dataset.classes[ranks.argsort()], totals)
         self.family = Family.select(int(self.is_present.sum()), self.is_ordinal)
         if len(self.is_present) > 2 and not self.is_ordinal:  # even with two classes present
             self.family = replace(self.family, name="multinomial")
-        layout = self.family.create_layout(self.n_features, spec.fit_intercept)
-        self._require_memory(replace(layout, n_features=0))
+        layout = self.family.create_layout(self.feature_count, spec.fit_intercept)
+        self._require_memory(replace(layout, feature_count=0))
         keeps_columns |= mode == "chunk"
-        rows, kept_columns = (
-            (rows, None) if keeps_columns else rows.drop_empty_columns(layout.n_outputs)
+        dataset, kept_columns = (
+            (dataset, None) if keeps_columns else dataset.drop_empty_columns(layout.output_count)
         )
-        self.solver_rows, self._kept_columns = rows, kept_columns  # without the empty columns
+        self.solver_dataset, self._kept_columns = dataset, kept_columns  # without the empty columns
         self.columns = (
             None if kept_columns is None else torch.from_numpy(kept_columns).to(self.device)
         )
-        layout = replace(layout, n_features=rows.shape[1])
+        layout = replace(layout, feature_count=dataset.shape[1])
         self._require_memory(layout)
         shard_factory = ShardFactory(
             self.family.loss_type,
@@ -83,12 +83,12 @@ class TrainingSet:
             mode != "exact",
         )
         with torch.inference_mode():
-            self.data = rows.to_data(shard_factory)
+            self.data = dataset.to_data(shard_factory)
         center = self.data.center
         self._centering = Centering(layout, None if center is None else center[:, None])
         self._prior_coef: Tensor | None = None
         self.prior: Tensor | None = None  # the solver's parameters are the differences from it
-        if (prior := round_prior(spec, self.rows.is_float32)) is not None:
+        if (prior := round_prior(spec, self.dataset.is_float32)) is not None:
             self._apply_prior(prior)
         self.objective = self._create_objective()
 
@@ -99,12 +99,14 @@ class TrainingSet:
         output_count = Family.select(len(self.is_present), self.is_ordinal).output_count
         validate_prior_rows(prior[:, :-1], output_count)
         prior_coef = self._prior_coef = torch.tensor(prior[:, :-1], device=self.device)
-        intercepts = torch.tensor(np.resize(prior[:, -1], layout.n_intercepts), device=self.device)
+        intercepts = torch.tensor(
+            np.resize(prior[:, -1], layout.intercept_count), device=self.device
+        )
         self.prior = layout.join(self._select_solver_coef(prior_coef), intercepts).clone()
         if self.spec.has_free_intercept:
-            total_weight = self.rows.shape[0] * self.mean_weight / self.weight_unit
+            total_weight = self.dataset.shape[0] * self.mean_weight / self.weight_unit
             sums = self.data.sum_blocks(Block.sum_logits, self.prior)
-            self.prior[layout.n_coefs :] = -sums / total_weight
+            self.prior[layout.coef_count :] = -sums / total_weight
         self.data = self.data.map_shards(Shard.with_offsets, self.prior)
 
     def with_penalty(self, alpha: float, l1_ratio: float) -> "TrainingSet":
@@ -122,15 +124,17 @@ class TrainingSet:
                 "firth=True cannot be fitted with a parameter that Freezer has frozen."
             )
         spec = replace(self.spec, frozen_weight=weight, frozen_bias=bias)
-        return TrainingSet(self.rows, spec, self._requested_device, self._mode, keeps_columns=True)
+        return TrainingSet(
+            self.dataset, spec, self._requested_device, self._mode, keeps_columns=True
+        )
 
     def _apply_class_weights(self) -> NDArray[Any]:
-        rows, is_chunk = self.rows, self._mode == "chunk"
-        totals = rows.compute_class_totals()
+        dataset, is_chunk = self.dataset, self._mode == "chunk"
+        totals = dataset.compute_class_totals()
         require_positive_weight(totals)
-        self.class_weights = compute_class_weights(self.spec.class_weight, rows.classes, totals)
+        self.class_weights = compute_class_weights(self.spec.class_weight, dataset.classes, totals)
         totals = totals * self.class_weights
-        self.mean_weight = float(totals.sum()) / rows.shape[0]
+        self.mean_weight = float(totals.sum()) / dataset.shape[0]
         # Firth's prior has a fixed strength, so the sample weights must not be rescaled.
         self.weight_unit = 1.0 if is_chunk or self.spec.firth else self.mean_weight
         if self.spec.prior_intercept is not None:  # it keeps a class without rows in the model
@@ -139,11 +143,17 @@ class TrainingSet:
 
     def _require_memory(self, layout: Layout) -> None:
         """`layout` excludes the empty columns, which only the returned model stores."""
-        n_bytes = layout.size * BYTES_PER_PARAMETER + 16 * layout.n_outputs * self.n_features
+        byte_count = (
+            layout.size * BYTES_PER_PARAMETER + 16 * layout.output_count * self.feature_count
+        )
         if self._mode == "exact":
-            n_bytes += max(layout.n_outputs, layout.n_intercepts) ** 2 * _BYTES_PER_CLASS_PAIR
-        subject = f"A model with {len(self.is_present):,} classes and {self.n_features:,} features"
-        require_memory(n_bytes, self.device, subject, "Use fewer classes or features.")
+            byte_count += (
+                max(layout.output_count, layout.intercept_count) ** 2 * _BYTES_PER_CLASS_PAIR
+            )
+        subject = (
+            f"A model with {len(self.is_present):,} classes and {self.feature_count:,} features"
+        )
+        require_memory(byte_count, self.device, subject, "Use fewer classes or features.")
 
     def _find_present_classes(self, classes: NDArray[Any], totals: NDArray[Any]) -> NDArray[Any]:
         is_present: NDArray[Any] = totals > 0
@@ -180,7 +190,7 @@ class TrainingSet:
         return self.from_model(self.to_model(params))
 
     def create_solver(self, start: Tensor | None) -> Solver:
-        is_shifted = self.spec.bounds is not None and self.data.layout.n_outputs > 1
+        is_shifted = self.spec.bounds is not None and self.data.layout.output_count > 1
         is_shifted |= self.data.center is not None or self.prior is not None
         is_rounded = self.dtype == torch.float32 or is_shifted
         tolerance = self.create_tolerance(self.spec)
@@ -228,16 +238,16 @@ class TrainingSet:
     def to_model(self, params: Tensor) -> Model:
         spec, layout = self.spec, self.data.layout
         coef, bias = layout.split(params if self.prior is None else params + self.prior)
-        if spec.bounds is not None and (layout.n_outputs > 1 or self.prior is not None):
+        if spec.bounds is not None and (layout.output_count > 1 or self.prior is not None):
             coef = self._shift_into_bounds(coef, *spec.bounds)
         coef = coef.to(self.dtype)  # first, so that the bias is uncentred with the rounded coef
         if self.data.center is not None:
             bias = layout.split(
                 self._centering.to_original_params(layout.join(coef.double(), bias))
             )[1]
-        if not layout.n_intercepts:
-            bias = params.new_zeros(layout.n_outputs)
-        if layout.n_outputs > 1 and spec.has_free_intercept:
+        if not layout.intercept_count:
+            bias = params.new_zeros(layout.output_count)
+        if layout.output_count > 1 and spec.has_free_intercept:
             # Ignore a mean within rounding error, so that already rounded biases are unchanged.
             shift, rounding_error = bias.mean(), 4 * torch.finfo(self.dtype).eps * bias.abs().max()
             bias = bias - shift * (shift.abs() > rounding_error)
@@ -264,7 +274,7 @@ class TrainingSet:
         if self.columns is None and has_all_outputs:
             return weight
         output_count = len(weight) if has_all_outputs else len(self.is_present)
-        full_weight = weight.new_zeros(self.n_features, output_count).T
+        full_weight = weight.new_zeros(self.feature_count, output_count).T
         if self._prior_coef is not None:
             full_weight[:] = self._prior_coef
         if self.spec.bounds is not None:

@@ -119,9 +119,9 @@ class Basis:
         indices, layout = self.is_replaced.nonzero()[:, 0], self.layout
         update = matrix[:, indices].contiguous()
         update[indices, torch.arange(len(indices), device=indices.device)] -= 1
-        rows = torch.kron(update, update.new_ones(layout.n_outputs).diag())
-        repeats = layout.n_intercepts // layout.n_outputs
-        return torch.cat((rows[: layout.n_coefs], rows[layout.n_coefs :].repeat(repeats, 1)))
+        rows = torch.kron(update, update.new_ones(layout.output_count).diag())
+        repeats = layout.intercept_count // layout.output_count
+        return torch.cat((rows[: layout.coef_count], rows[layout.coef_count :].repeat(repeats, 1)))
 
 
 def find_basis(data: Data, penalty: Penalty, point: Point) -> Basis:
@@ -248,7 +248,7 @@ def _scale_down_outliers(shard: Shard, combinations: Tensor) -> Shard:
 def _replace_dependent_columns(basis: Basis, gram: Tensor, noise: Tensor) -> Tensor:
     """Replace each nearly dependent column by its least-squares residual. Return their indices."""
     is_used = ~basis.is_null
-    is_used[-1] = (gram[-1, -1] > 0) & (basis.layout.n_intercepts > 0)
+    is_used[-1] = (gram[-1, -1] > 0) & (basis.layout.intercept_count > 0)
     used, transform = is_used.nonzero()[:, 0], basis.transform
     propagated_noise = noise @ transform.square() if basis.is_replaced.any() else noise
     scale = (

@@ -75,7 +75,7 @@ def _compute_duality_gap(
     updated_params = params
     step_norm = 0.0
     max_logit_change = MAX_LOGIT_CHANGE
-    is_intercept_step = not len(features) and objective.layout.n_intercepts > 0
+    is_intercept_step = not len(features) and objective.layout.intercept_count > 0
     for _ in range(_MAX_REFINEMENTS if len(features) else 1):
         # Iterative refinement: each step corrects the cancellation error of the previous one.
         ridge_gradient, max_logit_change = penalty.ridge * updated_params, max_logit_change / 2
@@ -177,8 +177,8 @@ class _DualNewtonSystem:
             gradient[indices] = basis.remove_null_space_noise(
                 gradient[indices], penalty.ridge[indices] * self.params[indices]
             )
-        if layout.n_outputs > 1 and self.objective.has_free_intercepts:
-            intercepts = gradient[..., layout.n_coefs :]
+        if layout.output_count > 1 and self.objective.has_free_intercepts:
+            intercepts = gradient[..., layout.coef_count :]
             intercepts -= intercepts.mean(-1, keepdim=True)  # each row's residuals sum to zero
         violation = penalty.compute_violation(self.thresholded_params, gradient)
         abs_params = self.params.abs()
@@ -192,7 +192,7 @@ class _DualNewtonSystem:
 
 def _create_intercept_system(subsampled: Objective, state: State) -> _DualNewtonSystem:
     layout = subsampled.layout
-    indices, gradient_error = slice(layout.n_coefs, None), torch.zeros_like(state.params)
+    indices, gradient_error = slice(layout.coef_count, None), torch.zeros_like(state.params)
     if not subsampled.has_free_intercepts:
         return _DualNewtonSystem(
             subsampled,
@@ -203,7 +203,9 @@ def _create_intercept_system(subsampled: Objective, state: State) -> _DualNewton
             gradient_error,
         )
     hessian = subsampled.data.sum_blocks(_compute_intercept_hessian, state.point)
-    if layout.n_outputs > 1:  # regularise the softmax null space in proportion to class curvature
+    if (
+        layout.output_count > 1
+    ):  # regularise the softmax null space in proportion to class curvature
         diagonal = hessian.diagonal(0, -2, -1).clamp_min(MIN_DIAGONAL)
         proportions = diagonal / diagonal.sum(-1, keepdim=True)
         hessian.addcmul_(diagonal.unsqueeze(-1), proportions.unsqueeze(-2))
@@ -231,7 +233,7 @@ def _create_feature_system(
         params * (params.abs() * gradient_error > SUMMATION_ERROR * 1e-8 * state.value)
     )
     indices, restricted = layout.get_parameter_indices(features), subsampled
-    if len(features) < layout.n_features:
+    if len(features) < layout.feature_count:
         has_other_nonzeros = params.count_nonzero() > params[indices].count_nonzero()
         restricted = subsampled.restrict_to_features(
             features, params if has_other_nonzeros else None

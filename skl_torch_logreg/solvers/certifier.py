@@ -153,7 +153,7 @@ class GapCertifier:
         if Costs.from_objective(self._objective).has_cheap_hessian:
             return 1
         min_row_count = _MIN_ROWS_PER_PARAMETER * (costs.layout.size + 10)
-        max_stride = min(costs.statistics.n_rows // min_row_count, gap_slack, self._max_stride)
+        max_stride = min(costs.statistics.row_count // min_row_count, gap_slack, self._max_stride)
         # Odd, because rows often come in pairs. Gathering sparse rows has an extra cost.
         return (
             int(max_stride - 1) | 1 if max_stride >= (8 if costs.statistics.is_sparse else 1) else 1
@@ -174,7 +174,7 @@ class GapCertifier:
     def _find_active_features(self, params: Tensor) -> Tensor:
         penalty = self._objective.penalty
         if penalty.is_smooth:
-            return torch.arange(self._objective.layout.n_features, device=params.device)
+            return torch.arange(self._objective.layout.feature_count, device=params.device)
         return self._objective.layout.find_features(penalty.compute_free_set_mask(params))
 
 

@@ -22,12 +22,12 @@ _STAGE_FACTOR = 10.0
 _MAX_STAGES = 12
 _STAGE_TOLERANCE = Tolerance(0.03, requires_certificate=False)
 # For one output and for several. Binary fits have a cheap Hessian, and so tolerate weaker ridges.
-_MIN_WEAKNESS = (2000, 5)
+_MIN_CURVATURE_TO_RIDGE_RATIO = (2000, 5)
 _MIN_PENALTY_FRACTION = (0.02, 0.05)  # of the objective
 _MAX_ROWS_PER_PARAMETER = 5  # with more, classes are seldom separable
 
 
-def _estimate_ridge_weakness(objective: Objective) -> float:
+def _estimate_curvature_to_ridge_ratio(objective: Objective) -> float:
     """The factor on the ridge at which it would equal one uncertain row's curvature.
 
     It is zero unless the penalty is a ridge, there are few rows for each parameter, and exact
@@ -35,7 +35,7 @@ def _estimate_ridge_weakness(objective: Objective) -> float:
     """
     data, layout = objective.data, objective.layout
     is_ridge = objective.penalty.is_smooth and objective.has_full_ridge
-    is_tall = data.statistics.n_rows > _MAX_ROWS_PER_PARAMETER * layout.size
+    is_tall = data.statistics.row_count > _MAX_ROWS_PER_PARAMETER * layout.size
     if (
         not is_ridge
         or is_tall
@@ -52,30 +52,36 @@ def _estimate_ridge_weakness(objective: Objective) -> float:
     return float(_MAX_CURVATURE * ratios.clamp_max(limit).sum().nan_to_num(0.0, 0.0))
 
 
-def _is_weak(objective: Objective, weakness: float) -> bool:
-    return weakness > _MIN_WEAKNESS[objective.layout.n_outputs > 1]
+def _is_weak(objective: Objective, curvature_to_ridge_ratio: float) -> bool:
+    return (
+        curvature_to_ridge_ratio > _MIN_CURVATURE_TO_RIDGE_RATIO[objective.layout.output_count > 1]
+    )
 
 
 def _is_bounded_by_ridge(objective: Objective, state: State) -> bool:
     """Whether the ridge, rather than misclassified rows, limits the size of the coefficients."""
     penalty_value = objective.penalty.compute_value(state.params).item()
-    return bool(penalty_value > _MIN_PENALTY_FRACTION[objective.layout.n_outputs > 1] * state.value)
+    return bool(
+        penalty_value > _MIN_PENALTY_FRACTION[objective.layout.output_count > 1] * state.value
+    )
 
 
 def is_nearly_separable(objective: Objective, state: State) -> bool:
-    is_weak = _is_weak(objective, _estimate_ridge_weakness(objective))
+    is_weak = _is_weak(objective, _estimate_curvature_to_ridge_ratio(objective))
     return is_weak and _is_bounded_by_ridge(objective, state)
 
 
 def follow_ridge_path(objective: Objective, solve: Callable[[Subproblem], State]) -> Tensor | None:
     """A starting point from rough fits under stronger ridges, or None if the ridge is strong."""
-    weakness = _estimate_ridge_weakness(objective)
-    if not _is_weak(objective, weakness):
+    curvature_to_ridge_ratio = _estimate_curvature_to_ridge_ratio(objective)
+    if not _is_weak(objective, curvature_to_ridge_ratio):
         return None
-    stage_count = min(max(round(math.log(weakness, _STAGE_FACTOR)), 1), _MAX_STAGES)
+    stage_count = min(max(round(math.log(curvature_to_ridge_ratio, _STAGE_FACTOR)), 1), _MAX_STAGES)
     start = previous = None
     for remaining_count in range(stage_count, 0, -1):
-        ridge = objective.penalty.ridge * weakness ** (remaining_count / stage_count)
+        ridge = objective.penalty.ridge * curvature_to_ridge_ratio ** (
+            remaining_count / stage_count
+        )
         stage = replace(objective, penalty=replace(objective.penalty, ridge=ridge))
         state = solve(Subproblem(stage, _STAGE_TOLERANCE, max_iterations=10, start=start))
         if not _is_bounded_by_ridge(stage, state):

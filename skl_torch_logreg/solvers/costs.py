@@ -22,12 +22,12 @@ class Costs:
     uses_float32: bool = False  # for the logits
 
     @classmethod
-    def from_objective(cls, objective: Objective, n_features: int | None = None) -> "Costs":
-        """Costs for `n_features` features, by default all of the objective's."""
+    def from_objective(cls, objective: Objective, feature_count: int | None = None) -> "Costs":
+        """Costs for `feature_count` features, by default all of the objective's."""
         layout = objective.layout
         restricted_layout = (
-            Layout(n_features, layout.n_outputs, layout.n_intercepts)
-            if n_features is not None
+            Layout(feature_count, layout.output_count, layout.intercept_count)
+            if feature_count is not None
             else layout
         )
         return cls(
@@ -57,14 +57,14 @@ class Costs:
     @property
     def evaluation_cost(self) -> float:
         """The cost of one value and gradient, or of one Hessian-vector product."""
-        statistics, throughput, n_outputs = (
+        statistics, throughput, output_count = (
             self.statistics,
             self.statistics.throughput,
-            self.layout.n_outputs,
+            self.layout.output_count,
         )
         bandwidth_ratio = CPU_THROUGHPUT.bytes / throughput.bytes
         if statistics.is_sparse:
-            product_cost = statistics.n_stored * (0.5 + 0.1 * n_outputs) * bandwidth_ratio
+            product_cost = statistics.stored_count * (0.5 + 0.1 * output_count) * bandwidth_ratio
         else:
             # On a CPU, the float32 speedup is negligible relative to the other costs.
             flops = (
@@ -73,10 +73,11 @@ class Costs:
                 else throughput.float64
             )
             product_cost = (
-                statistics.n_bytes / throughput.bytes + statistics.n_stored * 4 * n_outputs / flops
+                statistics.byte_count / throughput.bytes
+                + statistics.stored_count * 4 * output_count / flops
             )
-        logit_count = max(n_outputs, self.layout.n_intercepts)
-        pass_cost = statistics.n_rows * (4 + 2 * logit_count) + self.layout.size * 4
+        logit_count = max(output_count, self.layout.intercept_count)
+        pass_cost = statistics.row_count * (4 + 2 * logit_count) + self.layout.size * 4
         return (
             product_cost + pass_cost * min(bandwidth_ratio, 1) + _CALL_OVERHEAD + statistics.latency
         )
@@ -84,15 +85,15 @@ class Costs:
     @property
     def gram_row_cost(self) -> float:
         """The cost per row of one Gram matrix."""
-        return min(self.statistics.estimate_gram_row_times(self.layout.n_features))
+        return min(self.statistics.estimate_gram_row_times(self.layout.feature_count))
 
-    def estimate_hessian_cost(self, n_rows: int | None = None) -> float:
-        """The cost of building the Hessian from `n_rows` rows (default: all) and factorising."""
-        n_outputs, parameter_count = self.layout.n_outputs, self.layout.size
-        gram_count = max(1, n_outputs * (n_outputs - 1) // 2)
-        n_rows = min(n_rows or self.statistics.n_rows, self.statistics.n_rows)
+    def estimate_hessian_cost(self, row_count: int | None = None) -> float:
+        """The cost of building the Hessian from `row_count` rows (default: all) and factorising."""
+        output_count, parameter_count = self.layout.output_count, self.layout.size
+        gram_count = max(1, output_count * (output_count - 1) // 2)
+        row_count = min(row_count or self.statistics.row_count, self.statistics.row_count)
         return (
-            n_rows * gram_count * self.gram_row_cost
+            row_count * gram_count * self.gram_row_cost
             + parameter_count**3 / _FACTORIZATION_FLOPS
             + 6 * parameter_count**2
         )
@@ -100,7 +101,7 @@ class Costs:
     def estimate_exact_step_cost(self, stride: int = 1) -> float:
         """The cost of a Newton step on every `stride`-th row, with collinearity detection."""
         pass_cost = (
-            self.estimate_hessian_cost(self.statistics.n_rows // stride)
+            self.estimate_hessian_cost(self.statistics.row_count // stride)
             + 3 * self.evaluation_cost / stride
         )
         return pass_cost + 5 * self.estimate_hessian_cost(1) + 8 * _CALL_OVERHEAD
@@ -110,28 +111,28 @@ class Costs:
         """The extra cost of an exact lasso step on collinear columns, which uses QR."""
         return 10 * self.layout.size**3 / _FACTORIZATION_FLOPS
 
-    def estimate_float32_hessian_cost(self, n_rows: int | None = None) -> float:
+    def estimate_float32_hessian_cost(self, row_count: int | None = None) -> float:
         """As `estimate_hessian_cost`, but from float32 products, which speed up dense rows."""
-        n_rows = min(n_rows or self.statistics.n_rows, self.statistics.n_rows)
+        row_count = min(row_count or self.statistics.row_count, self.statistics.row_count)
         speedup = self.statistics.throughput.float32 / self.statistics.throughput.float64
         return self.estimate_hessian_cost(
-            n_rows if self.statistics.is_sparse else 1 + int(n_rows / speedup)
+            row_count if self.statistics.is_sparse else 1 + int(row_count / speedup)
         )
 
     @property
     def row_space_cost(self) -> float:
         """The cost of computing and factorising X @ X.T."""
-        n_rows = self.statistics.n_rows
+        row_count = self.statistics.row_count
         return (
-            2 * self.layout.n_features / self.statistics.throughput.float64
-            + n_rows / _FACTORIZATION_FLOPS
-        ) * n_rows**2
+            2 * self.layout.feature_count / self.statistics.throughput.float64
+            + row_count / _FACTORIZATION_FLOPS
+        ) * row_count**2
 
     @property
     def principal_directions_cost(self) -> float:
-        feature_count = self.layout.n_features
+        feature_count = self.layout.feature_count
         return (
-            min(self.statistics.n_rows, 6 * feature_count) * self.gram_row_cost
+            min(self.statistics.row_count, 6 * feature_count) * self.gram_row_cost
             + feature_count**3 / 30
             + 20 * feature_count**2
         )

@@ -110,7 +110,7 @@ class Solver:
             "iteration %d, %s: %s", len(self.values), self.selector.methods[-1], self.values[-1]
         )
 
-    def finish(self, returned_params: Tensor | None = None) -> Any:
+    def certify_result(self, returned_params: Tensor | None = None) -> Any:
         """Set the final status and return the certified bound on (value - minimum) / value.
 
         The bound applies to `returned_params`, by default the last iterate. It is NaN if no
@@ -264,7 +264,7 @@ class Solver:
 
     def _switch_to_extended(self) -> bool:
         data = self._float64_objective.data
-        is_small = data.statistics.n_rows * data.layout.n_features <= _MAX_EXTENDED_ENTRIES
+        is_small = data.statistics.row_count * data.layout.feature_count <= _MAX_EXTENDED_ENTRIES
         is_applicable = is_small and not (self._rounding.is_float32 or self._is_batch)
         if data.rounding_scale == EXTENDED_EPSILON_RATIO or not is_applicable:
             return False

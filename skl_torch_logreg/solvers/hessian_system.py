@@ -41,7 +41,7 @@ def solve_hessian_system(
         return solve(objective, FLOAT64, _create_preconditioner, MAX_BATCH_ITERATIONS)
     costs, max_iterations = ProblemProperties(objective).costs, _MAX_ITERATIONS
     if costs.can_factorize:  # stop iterating at the cost of the exact Hessian
-        pass_count = costs.estimate_hessian_cost(costs.statistics.n_rows) / costs.evaluation_cost
+        pass_count = costs.estimate_hessian_cost(costs.statistics.row_count) / costs.evaluation_cost
         max_iterations = min(max(int(pass_count), _MIN_ITERATION_LIMIT), _MAX_ITERATIONS)
     try:
         solution, has_converged = solve(

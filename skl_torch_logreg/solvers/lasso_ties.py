@@ -41,8 +41,8 @@ def select_least_norm_optimum(
     is_tied = (state.gradient.abs() - penalty.lasso).abs() < TUNING.tie_margin * penalty.lasso
     is_tied |= penalty.compute_free_set_mask(params)
     # An ordinal model's thresholds move together, and a shift of softmax intercepts is no change.
-    is_tied[layout.n_coefs + 1 :] &= not layout.has_shared_output
-    is_tied[-1] &= layout.n_outputs == 1 or not objective.has_free_intercepts
+    is_tied[layout.coef_count + 1 :] &= not layout.has_shared_output
+    is_tied[-1] &= layout.output_count == 1 or not objective.has_free_intercepts
     indices = is_tied.nonzero()[:, 0]
     if not 1 < len(indices) <= TUNING.max_tied_parameters:
         return None
@@ -55,7 +55,7 @@ def select_least_norm_optimum(
     vectors = to_host(torch.stack((params, signs * penalty.lasso, *limits))[:, indices])
     optimum = params.index_copy(0, indices, params.new_tensor(_minimize_norm(directions, *vectors)))
     if layout.has_shared_output:
-        optimum[layout.n_coefs + 1 :] += (optimum - params)[layout.n_coefs]
+        optimum[layout.coef_count + 1 :] += (optimum - params)[layout.coef_count]
     increase = objective.compute_value(round_params(optimum)) / state.value - 1
     return (optimum, max(increase, 0.0)) if increase <= _MAX_RELATIVE_INCREASE else None
 
@@ -68,15 +68,15 @@ def _compute_gram(block: Block) -> Tensor:
 def _find_null_directions(objective: Objective, indices: Tensor) -> Array:
     """A basis of the changes in the parameters at `indices` that change no probability."""
     layout = objective.layout
-    features = (indices[indices < layout.n_coefs] // layout.n_outputs).unique()
+    features = (indices[indices < layout.coef_count] // layout.output_count).unique()
     if not len(features):
         return np.empty((len(indices), 0))
     gram = to_host(objective.data.with_columns(features, None).sum_blocks(_compute_gram))
-    columns, outputs = np.divmod(to_host(indices), layout.n_outputs)
+    columns, outputs = np.divmod(to_host(indices), layout.output_count)
     columns = to_host(features).searchsorted(columns)
     matrix = gram[np.ix_(columns, columns)]
-    if layout.n_outputs > 1:
-        matrix *= (outputs[:, None] == outputs) - 1 / layout.n_outputs
+    if layout.output_count > 1:
+        matrix *= (outputs[:, None] == outputs) - 1 / layout.output_count
     diagonal = matrix.diagonal()
     directions = GeneralizedInverse(matrix, np.ones(len(matrix), bool)).compute_null_space(diagonal)
     is_noise = directions**2 * diagonal[:, None] < _ROUNDING_TOLERANCE**2

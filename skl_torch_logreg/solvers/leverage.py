@@ -10,10 +10,10 @@ from ..operators.design import Design
 
 def compute_logit_covariances(design: Design, layout: Layout, root: Tensor) -> Tensor:
     """Z root root' Z' for each row's Jacobian Z: shape (row_count, logit_count, logit_count)."""
-    coef_root = root[: layout.n_coefs].reshape(layout.n_features, -1)
-    whitened = design.multiply(coef_root).unflatten(1, (layout.n_outputs, root.shape[1]))
-    if layout.n_intercepts:
-        whitened = whitened + root[layout.n_coefs :]
+    coef_root = root[: layout.coef_count].reshape(layout.feature_count, -1)
+    whitened = design.multiply(coef_root).unflatten(1, (layout.output_count, root.shape[1]))
+    if layout.intercept_count:
+        whitened = whitened + root[layout.coef_count :]
     if whitened.shape[1] == 1:  # a batched product is much slower
         squared_norms: Tensor = torch.linalg.vector_norm(whitened, dim=2, keepdim=True).square_()
         return squared_norms

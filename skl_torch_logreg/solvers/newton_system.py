@@ -55,12 +55,14 @@ class SmoothSystem:
         cls, objective: Objective, hessian: Tensor, dtype: torch.dtype
     ) -> "SmoothSystem | None":
         layout = objective.layout
-        if layout.n_outputs > 1:  # steps are centred over classes, so remove the ridge on the mean
-            _get_diagonal_blocks(hessian, layout.n_outputs).sub_(
-                objective.penalty.ridge[:: layout.n_outputs] / layout.n_outputs
+        if (
+            layout.output_count > 1
+        ):  # steps are centred over classes, so remove the ridge on the mean
+            _get_diagonal_blocks(hessian, layout.output_count).sub_(
+                objective.penalty.ridge[:: layout.output_count] / layout.output_count
             )
         cholesky_factor = try_cholesky(
-            regularize_softmax_null_space(hessian, layout.n_outputs), dtype
+            regularize_softmax_null_space(hessian, layout.output_count), dtype
         )
         if cholesky_factor is None and dtype == torch.float32:
             raise Float64RequiredError
@@ -83,7 +85,7 @@ class SmoothSystem:
         hessian += layout.center_class_coefficients(ridge.reshape(-1)).view_as(ridge)
         hessian.diagonal().add_(squared_norms * (basis.fixed_parameter_mask | is_unsampled))
         cholesky_factor = compute_damped_cholesky(
-            regularize_softmax_null_space(hessian, layout.n_outputs)
+            regularize_softmax_null_space(hessian, layout.output_count)
         )
         return cls(
             layout,
@@ -136,7 +138,7 @@ class FreeSetSystem:
         )
         damping = min_ratio.clamp_(COLLINEARITY_TOLERANCE**2, DAMPING)
         root = basis.inverse_transform_gradient(
-            _compute_projected_root(hessian, layout.n_outputs)
+            _compute_projected_root(hessian, layout.output_count)
         ).T
         hessian = root.T @ root
         diagonal = (
@@ -180,35 +182,37 @@ def find_basis_at_state(objective: Objective, state: State) -> Basis:
     )
 
 
-def regularize_softmax_null_space(hessian: Tensor, n_outputs: int) -> Tensor:
+def regularize_softmax_null_space(hessian: Tensor, output_count: int) -> Tensor:
     """Add curvature, in place, along the softmax null space (equal shifts of all classes).
 
     It is proportional to each class's curvature, so that small curvatures are not lost to rounding.
     """
-    if n_outputs > 1:
-        curvatures, proportions = _compute_class_curvatures(hessian, n_outputs)
-        _get_diagonal_blocks(hessian, n_outputs).addcmul_(curvatures.T[:, None], proportions.T)
+    if output_count > 1:
+        curvatures, proportions = _compute_class_curvatures(hessian, output_count)
+        _get_diagonal_blocks(hessian, output_count).addcmul_(curvatures.T[:, None], proportions.T)
     return hessian
 
 
-def _compute_projected_root(hessian: Tensor, n_outputs: int) -> Tensor:
+def _compute_projected_root(hessian: Tensor, output_count: int) -> Tensor:
     """L with L @ L.T = `hessian`, without regularisation along the softmax null space."""
-    proportions = _compute_class_curvatures(hessian, n_outputs)[1]
-    cholesky_factor = compute_damped_cholesky(regularize_softmax_null_space(hessian, n_outputs))
-    if n_outputs == 1:
+    proportions = _compute_class_curvatures(hessian, output_count)[1]
+    cholesky_factor = compute_damped_cholesky(regularize_softmax_null_space(hessian, output_count))
+    if output_count == 1:
         return cholesky_factor
     by_class = cholesky_factor.reshape(*proportions.shape, -1)
     return (by_class - proportions[..., None] * by_class.sum(1, keepdim=True)).flatten(0, 1)
 
 
-def _compute_class_curvatures(hessian: Tensor, n_outputs: int) -> tuple[Tensor, Tensor]:
-    curvatures = hessian.diagonal().view(-1, n_outputs).clamp_min(MIN_DIAGONAL)
+def _compute_class_curvatures(hessian: Tensor, output_count: int) -> tuple[Tensor, Tensor]:
+    curvatures = hessian.diagonal().view(-1, output_count).clamp_min(MIN_DIAGONAL)
     return curvatures, curvatures / curvatures.sum(1, keepdim=True)
 
 
-def _get_diagonal_blocks(hessian: Tensor, n_outputs: int) -> Tensor:
+def _get_diagonal_blocks(hessian: Tensor, output_count: int) -> Tensor:
     """A view of each column's block, of shape (n_outputs, n_outputs, n_columns)."""
-    return hessian.view(-1, n_outputs, len(hessian) // n_outputs, n_outputs).diagonal(0, 0, 2)
+    return hessian.view(-1, output_count, len(hessian) // output_count, output_count).diagonal(
+        0, 0, 2
+    )
 
 
 def _compute_masked_loss_hessian(objective: Objective, state: State, basis: Basis) -> Tensor:

@@ -56,7 +56,7 @@ class Objective:
     @cached_property
     def may_separate(self) -> bool:
         """Whether some coefficient is unpenalised, and so could diverge."""
-        return bool(self.penalty.is_unpenalized[: self.layout.n_coefs].any())
+        return bool(self.penalty.is_unpenalized[: self.layout.coef_count].any())
 
     def evaluate(self, params: Tensor) -> State:
         point = Point(params)
@@ -117,9 +117,9 @@ class Objective:
     def compute_null_params(self) -> Tensor:
         """The optimal intercept-only parameters, clipped to the bounds."""
         params = self.penalty.ridge.new_zeros((*self.data.problem_shape, self.layout.size))
-        if self.layout.n_intercepts:
+        if self.layout.intercept_count:
             intercepts = self.data.loss_type.compute_null_intercepts(self.data.class_totals)
-            params[..., self.layout.n_coefs :] = intercepts
+            params[..., self.layout.coef_count :] = intercepts
         return self.penalty.clip(params)
 
     @cached_property
@@ -133,11 +133,11 @@ class Objective:
     @cached_property
     def has_free_intercepts(self) -> bool:
         """Whether there are unpenalised intercepts, which can absorb the column means."""
-        return bool(self.layout.n_intercepts and self.penalty.is_unpenalized[-1])
+        return bool(self.layout.intercept_count and self.penalty.is_unpenalized[-1])
 
     @cached_property
     def has_full_ridge(self) -> bool:
-        return bool(self.penalty.ridge[: self.layout.n_coefs].all())
+        return bool(self.penalty.ridge[: self.layout.coef_count].all())
 
     @cached_property
     def _float32_ridge(self) -> Tensor:

@@ -29,7 +29,7 @@ FLOAT64 = Precision()
 
 def select_precision(objective: Objective, tolerance: Tolerance) -> Precision:
     data = objective.data
-    n_outputs = objective.layout.n_outputs * math.prod(data.problem_shape)
+    output_count = objective.layout.output_count * math.prod(data.problem_shape)
     if (
         Costs.from_objective(objective).has_cheap_hessian and not data.problem_shape
     ) or not objective.is_convex:
@@ -37,11 +37,11 @@ def select_precision(objective: Objective, tolerance: Tolerance) -> Precision:
     logits_dtype = data.dtype
     # With many classes, faster products outweigh converting float64 rows on every pass.
     is_safe = data.allows_float32 and objective.penalty.is_smooth and objective.has_full_ridge
-    if is_safe and n_outputs >= MIN_FLOAT32_OUTPUTS:
+    if is_safe and output_count >= MIN_FLOAT32_OUTPUTS:
         logits_dtype = torch.float32
     if tolerance.relative < MIN_FLOAT32_GAP:
         logits_dtype = torch.float64
-    prefers_float32_products = data.statistics.is_sparse and n_outputs > 1
+    prefers_float32_products = data.statistics.is_sparse and output_count > 1
     return Precision(
         logits_dtype, torch.float32, torch.float32 if prefers_float32_products else logits_dtype
     )

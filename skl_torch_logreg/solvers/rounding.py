@@ -119,8 +119,8 @@ def round_to_float32(objective: Objective, state: State) -> Tensor:
     center, layout = objective.data.center, objective.layout
     centering = Centering(layout, None if center is None else center[:, None])
     raw = centering.to_original_params(state.params.clone())
-    if layout.n_outputs > 1 and objective.has_free_intercepts:
-        raw[layout.n_coefs :] -= raw[layout.n_coefs :].mean()
+    if layout.output_count > 1 and objective.has_free_intercepts:
+        raw[layout.coef_count :] -= raw[layout.coef_count :].mean()
     free_set = objective.penalty.compute_free_set_mask(state.params).nonzero()[:, 0]
     # A square root of the Hessian in the raw parameters, since those are rounded.
     root = raw.new_zeros(len(free_set), len(raw))

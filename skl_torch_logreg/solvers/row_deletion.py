@@ -126,5 +126,5 @@ def _compute_covariance_root(model: QuadraticModel, layout: Layout) -> Tensor:
         hessian += model.norm_hessian.compute_matrix(torch.arange(len(hessian)))
     inverse = GeneralizedInverse(hessian.numpy(), model.is_free.flatten().numpy())
     root = pad(torch.from_numpy(inverse.root), (0, 0 if inverse.rank else 1))
-    root = root.view(-1, layout.n_outputs, root.shape[1])
-    return (root - root.mean(1, keepdim=True) if layout.n_outputs > 1 else root).flatten(0, 1)
+    root = root.view(-1, layout.output_count, root.shape[1])
+    return (root - root.mean(1, keepdim=True) if layout.output_count > 1 else root).flatten(0, 1)

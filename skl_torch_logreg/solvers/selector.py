@@ -37,7 +37,7 @@ class ProblemProperties:
         self.has_orthogonal_columns = objective.cache.has_orthogonal_columns
         self.is_smooth = objective.penalty.is_smooth
         self.is_dense = not objective.data.statistics.is_sparse
-        self.is_single_output = objective.layout.n_outputs == 1
+        self.is_single_output = objective.layout.output_count == 1
         self.can_factorize = self.costs.can_factorize
         # Conjugate gradients would amplify the rounding errors of collinear, unpenalised columns.
         self.needs_newton = self.can_factorize and objective.may_separate
@@ -60,7 +60,7 @@ class ProblemProperties:
     @property
     def is_uncorrelated(self) -> bool:
         objective = self._objective
-        is_tall = objective.data.statistics.n_rows >= 3 * objective.layout.n_features
+        is_tall = objective.data.statistics.row_count >= 3 * objective.layout.feature_count
         if not (self.is_dense and self.is_single_output and is_tall and objective.has_full_ridge):
             return False
         correlation_sum, shard_count = objective.data.sum_shards(
@@ -74,24 +74,24 @@ class ProblemProperties:
         data, costs = self._objective.data, self.costs
         if not (isinstance(data, LocalData) and isinstance(data.shard.design, SharedOperator)):
             return False
-        feature_count = costs.layout.n_features
+        feature_count = costs.layout.feature_count
         build_cost = (
-            costs.statistics.n_rows * costs.gram_row_cost
+            costs.statistics.row_count * costs.gram_row_cost
             + feature_count**3 / CPU_THROUGHPUT.float64
         )
-        product_cost = 4 * costs.statistics.n_stored / costs.statistics.throughput.float64
+        product_cost = 4 * costs.statistics.stored_count / costs.statistics.throughput.float64
         return build_cost <= TUNING.cg_products_per_step * data.problem_shape[0] * product_cost
 
     @property
     def can_sample(self) -> bool:
-        is_tall = self._objective.layout.size <= self._objective.data.statistics.n_rows
+        is_tall = self._objective.layout.size <= self._objective.data.statistics.row_count
         # With many classes or sparse rows, later entries of `METHODS` have cheaper iterations.
         max_passes = TYPICAL_CG_ITERATIONS if self.is_dense and self.is_single_output else 4
         return self.can_factorize and is_tall and self.sampled_hessian_passes <= max_passes
 
     @property
     def supports_class_blocks(self) -> bool:
-        is_small = self.costs.layout.n_features <= MAX_EXPLICIT_PARAMS
+        is_small = self.costs.layout.feature_count <= MAX_EXPLICIT_PARAMS
         has_blocks = not self.is_single_output or (
             self.is_nearly_separable and not self.costs.layout.has_shared_output
         )
@@ -110,7 +110,7 @@ class ProblemProperties:
         costs = self.costs
         max_passes = TYPICAL_CG_ITERATIONS / (1 if self.is_nearly_separable else 2)
         is_cheap = costs.principal_directions_cost <= max_passes * costs.evaluation_cost
-        is_tall = costs.statistics.n_rows > 2 * costs.layout.n_features
+        is_tall = costs.statistics.row_count > 2 * costs.layout.feature_count
         return self.supports_class_blocks and is_cheap and (is_tall or self.is_nearly_separable)
 
 

@@ -113,11 +113,11 @@ def find_separating_features(objective: Objective, candidate: Tensor) -> Tensor 
     if penalty.bounds is not None:
         lower, upper = penalty.bounds
         # With many classes, a softmax shift can point any direction to the unbounded side.
-        is_increasing = candidate > 0 if layout.n_outputs == 1 else upper.isinf()
+        is_increasing = candidate > 0 if layout.output_count == 1 else upper.isinf()
         is_unbounded = is_unbounded & torch.where(is_increasing, upper, lower).isinf()
     candidate = candidate * is_unbounded
-    if layout.n_outputs > 1:  # softmax is shift-invariant; the median gives the most zeros
-        coefficient_matrix = candidate.view(-1, layout.n_outputs)
+    if layout.output_count > 1:  # softmax is shift-invariant; the median gives the most zeros
+        coefficient_matrix = candidate.view(-1, layout.output_count)
         candidate = (coefficient_matrix - compute_row_medians(coefficient_matrix)).view(-1)
     effects = candidate.abs() * _compute_squared_norms(objective).sqrt()
     max_effect = layout.split(effects)[0].max()

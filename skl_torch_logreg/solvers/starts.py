@@ -35,11 +35,11 @@ def create_subproblem(objective: Objective, tolerance: Tolerance) -> Subproblem 
 def _create_sample_subproblem(objective: Objective) -> Subproblem | None:
     """If rows far outnumber parameters, a loose fit on a sample saves the first full passes."""
     data, parameter_count = objective.data, objective.layout.size
-    sample_size = max(data.statistics.n_rows // 32, 2000, 15 * parameter_count)
+    sample_size = max(data.statistics.row_count // 32, 2000, 15 * parameter_count)
     is_latency_bound = (
         Costs(data.statistics, data.layout).evaluation_cost < 4 * data.statistics.latency
     )
-    if data.statistics.n_rows < 12 * sample_size or is_latency_bound:
+    if data.statistics.row_count < 12 * sample_size or is_latency_bound:
         return None
     sample_data, layout = data.sample_by_class(sample_size), objective.layout
     # A rare column has one or two nonzeros in the sample, so its coefficient is ill-determined. A
@@ -58,7 +58,7 @@ def _create_sample_subproblem(objective: Objective) -> Subproblem | None:
 def _create_row_space_subproblem(objective: Objective, tolerance: Tolerance) -> Subproblem | None:
     """The reduction of `operators.row_space`, for a wide problem with a ridge penalty."""
     data, layout, penalty = objective.data, objective.layout, objective.penalty
-    row_count, feature_count = data.statistics.n_rows, layout.n_features
+    row_count, feature_count = data.statistics.row_count, layout.feature_count
     costs = Costs(data.statistics, layout)
     is_cheaper = costs.row_space_cost < TYPICAL_CG_ITERATIONS / 2 * costs.evaluation_cost
     if not (feature_count >= max(2 * row_count, 200) and is_cheaper and penalty.is_smooth):
@@ -72,7 +72,7 @@ def _create_row_space_subproblem(objective: Objective, tolerance: Tolerance) -> 
         * inverse_ridge[column_slice].T.sqrt()
         for column_slice in split_range(feature_count, 2**21 // row_count)
     )
-    reduced_layout = replace(layout, n_features=row_count)
+    reduced_layout = replace(layout, feature_count=row_count)
     reduced_design = DenseDesign(cholesky_factor.contiguous(), design.device)
     shard = Shard(reduced_design, replace(data.shard.loss, dtype=torch.float64), reduced_layout)
     reduced_data = replace(
@@ -83,7 +83,7 @@ def _create_row_space_subproblem(objective: Objective, tolerance: Tolerance) -> 
         dtype=torch.float64,
     )
     unit_ridge = Penalty(
-        reduced_layout.join(ridge.new_ones(row_count, layout.n_outputs), intercept_ridge)
+        reduced_layout.join(ridge.new_ones(row_count, layout.output_count), intercept_ridge)
     )
 
     def to_full_params(params: Tensor) -> Tensor:

@@ -30,5 +30,5 @@ def is_stationary(objective: Objective, state: State, relative_gap: float) -> bo
 
 def _compute_intercept_only_params(objective: Objective) -> Tensor:
     params = objective.compute_null_params()
-    params[: objective.layout.n_coefs] = 0
+    params[: objective.layout.coef_count] = 0
     return params

@@ -37,9 +37,9 @@ class Descent:
         assert isinstance(data, LocalData)
         self._objective, self._shard, self._dtype = objective, data.shard, data.dtype
         self._arguments = batch_size, stream
-        self.batch_size = min(batch_size, data.statistics.n_rows)
+        self.batch_size = min(batch_size, data.statistics.row_count)
         is_centered = objective.has_free_intercepts
-        state = stream or StreamState.create(start, objective.layout.n_features)
+        state = stream or StreamState.create(start, objective.layout.feature_count)
         self._state, corrector = add_column_sums(state, data.shard, is_centered)
         self._row_indices, multipliers = corrector.compute_visits(batch_size)
         self.minibatch_count = -(-len(self._row_indices) // self.batch_size)
@@ -135,7 +135,7 @@ class Descent:
         # The order depends on the steps so far, so that a resumed run shuffles as it would have.
         order = np.random.default_rng([seed, self.rule.step_count]).permutation(self._row_indices)
         block_size = size * max(
-            1, get_block_row_count(shard.design, shard.layout.n_outputs) // 8 // size
+            1, get_block_row_count(shard.design, shard.layout.output_count) // 8 // size
         )
         for start in range(0, n, block_size):
             row_indices = order[start : start + block_size]
@@ -170,10 +170,10 @@ class Descent:
 
     def _update_ordinal_params(self, gradient: Tensor, lr: float) -> None:
         """Clip the thresholds' gradient, which is unbounded, and keep them in order."""
-        n_coefs = self._shard.layout.n_coefs
-        gradient[n_coefs:].clamp_(-1.0, 1.0)
+        coef_count = self._shard.layout.coef_count
+        gradient[coef_count:].clamp_(-1.0, 1.0)
         self.rule.update(self.standardized_params, gradient, lr)
-        intercepts = self.standardized_params[n_coefs:]
+        intercepts = self.standardized_params[coef_count:]
         steps = torch.arange(len(intercepts), dtype=intercepts.dtype, device=intercepts.device)
         widths = (steps + 1) * TUNING.min_level_width
         intercepts.copy_((intercepts + widths).cummin(0).values - widths)

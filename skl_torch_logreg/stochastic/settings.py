@@ -42,19 +42,19 @@ class MinibatchSettings:
         """Whether sparse descent divides its steps by the gradient's root mean square."""
         return self.solver != "sgd" or self.explicit_lr is None
 
-    def get_batch_size(self, n_rows: int) -> int:
-        auto = min(max(n_rows // 32, 16), 512)
+    def get_batch_size(self, row_count: int) -> int:
+        auto = min(max(row_count // 32, 16), 512)
         if self.streamed_row_count is not None:
             # One pass needs many steps early on. Later, larger batches do as well in less time.
             auto = min(max((self.streamed_row_count - self.restart_row) // 500, 4), 256)
-        return int({"auto": auto, -1: n_rows}.get(self.batch_size, self.batch_size))
+        return int({"auto": auto, -1: row_count}.get(self.batch_size, self.batch_size))
 
-    def get_minibatch_count(self, n_rows: int) -> int:
-        return -(-n_rows // self.get_batch_size(n_rows))
+    def get_minibatch_count(self, row_count: int) -> int:
+        return -(-row_count // self.get_batch_size(row_count))
 
     def create_trainer(self, rows: TrainingSet, start: Model | None, epoch_count: int) -> Trainer:
-        row_count = rows.rows.shape[0]
-        if issparse(rows.rows.X) and allows_lazy_updates(rows.spec):
+        row_count = rows.dataset.shape[0]
+        if issparse(rows.dataset.X) and allows_lazy_updates(rows.spec):
             options = self.get_batch_size(row_count), self.explicit_lr, self.is_adaptive
             return SparseTrainer(rows, start, *options, epoch_count, self.draw_seed())
         descent = self._create_descent(rows, rows.compute_initial_params(start))
@@ -72,7 +72,7 @@ class MinibatchSettings:
             for name, value in saved.items()
         }
         iterate_offset = parts.pop("iterate_offset", 0.0)
-        state = replace(StreamState.create(params, chunk.n_features), **parts)
+        state = replace(StreamState.create(params, chunk.feature_count), **parts)
         if not saved and self.streamed_row_count:
             state.step_count = self.initial_step_count
             state.fitted_weight = self.streamed_row_count * chunk.mean_weight
@@ -87,7 +87,9 @@ class MinibatchSettings:
         rule: type[UpdateRule] = Adam
         if self.solver == "sgd":  # an explicit `lr` selects plain gradient descent
             rule = Momentum if self.explicit_lr is None else GradientDescent
-        return Descent(rows.objective, start, rule, self.get_batch_size(rows.rows.shape[0]), stream)
+        return Descent(
+            rows.objective, start, rule, self.get_batch_size(rows.dataset.shape[0]), stream
+        )
 
     @property
     def explicit_lr(self) -> float | None:

@@ -46,7 +46,7 @@ class SparseTrainer(Trainer):
         assert isinstance(data, LocalData)
         assert isinstance(data.shard.design, SparseDesign)
         X, loss, penalty = data.shard.design.matrix, data.shard.loss, training_set.objective.penalty
-        penalties = np.tile([0.0, 0.0, -np.inf, np.inf], (data.layout.n_features + 1, 1))
+        penalties = np.tile([0.0, 0.0, -np.inf, np.inf], (data.layout.feature_count + 1, 1))
         for field, values in enumerate((penalty.ridge, penalty.lasso, *(penalty.bounds or ()))):
             if values is not None:
                 penalties[:, field] = data.layout.reduce_to_columns(values).numpy(force=True)

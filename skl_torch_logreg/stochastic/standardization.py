@@ -42,7 +42,7 @@ def add_column_sums(
     corrector = ColumnCorrector(
         loss.labels.numpy(force=True),
         weights,
-        loss.n_classes,
+        loss.class_count,
         sums[0, 0],
         state.row_count + row_count,
         int(np.count_nonzero(sums[2])),
@@ -137,7 +137,7 @@ class Standardization:
 
     @property
     def _centering(self) -> Centering:
-        return Centering(self.layout, self.mean[:, None] if self.layout.n_intercepts else None)
+        return Centering(self.layout, self.mean[:, None] if self.layout.intercept_count else None)
 
     def transform_penalty(self, raw: Penalty, multiplier: float, dtype: torch.dtype) -> Penalty:
         """The same penalty, times `multiplier`."""

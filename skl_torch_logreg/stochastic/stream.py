@@ -21,7 +21,7 @@ class StreamState:
     outlier_totals: OutlierTotals = field(default_factory=dict)
 
     @classmethod
-    def create(cls, params: Tensor, n_features: int) -> "StreamState":
-        shapes = (n_features,), (7, n_features), (2, len(params))
+    def create(cls, params: Tensor, feature_count: int) -> "StreamState":
+        shapes = (feature_count,), (7, feature_count), (2, len(params))
         origin, sums, moments = map(params.new_zeros, shapes)
         return cls(params, origin, sums, moments)

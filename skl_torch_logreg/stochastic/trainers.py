@@ -67,8 +67,8 @@ class MiniBatchTrainer(Trainer):
         losses.append(self._run_step(batch))
         return self._compute_mean_objective(losses[-1].item(), batch.design.shape[0], penalty)
 
-    def _compute_mean_objective(self, summed_loss: float, n_rows: int, penalty: float) -> float:
-        return summed_loss * self._inverse_mean_weight / n_rows + penalty
+    def _compute_mean_objective(self, summed_loss: float, row_count: int, penalty: float) -> float:
+        return summed_loss * self._inverse_mean_weight / row_count + penalty
 
     def set_model(self, model: Model, training_set: TrainingSet) -> None:
         if training_set is not self.training_set:

@@ -22,7 +22,8 @@ class RowGradients:
         self._layout = layout
         self._residuals = residuals
         entries_per_row = (
-            design.statistics.n_stored / design.shape[0] * layout.n_outputs + layout.n_intercepts
+            design.statistics.stored_count / design.shape[0] * layout.output_count
+            + layout.intercept_count
         )
         self._block_row_count = max(int(MAX_SCRATCH_ENTRIES / max(entries_per_row, 1)), 1)
 
@@ -45,8 +46,8 @@ class RowGradients:
         # The totals are ordered by output, and the solvers' parameters by feature.
         layout = self._layout
         permutation = np.arange(param_count)
-        permutation[: layout.n_coefs] = (
-            permutation[: layout.n_coefs].reshape(layout.n_outputs, -1).T.ravel()
+        permutation[: layout.coef_count] = (
+            permutation[: layout.coef_count].reshape(layout.output_count, -1).T.ravel()
         )
         return scatter[np.ix_(permutation, permutation)]
 
@@ -69,7 +70,7 @@ class RowGradients:
 
         output_residuals = layout.sum_per_output(torch.from_numpy(residuals)).numpy()
         parts = [create_sum_matrix(column) @ X for column in output_residuals.T]
-        intercepts = create_sum_matrix(np.ones(len(rows))) @ residuals[:, : layout.n_intercepts]
+        intercepts = create_sum_matrix(np.ones(len(rows))) @ residuals[:, : layout.intercept_count]
         if is_sparse:
             return sparse.hstack((*parts, sparse.csr_array(intercepts)), format="csr")
         return np.hstack((*parts, intercepts))

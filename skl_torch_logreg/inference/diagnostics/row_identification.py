@@ -29,7 +29,7 @@ def find_unidentified_rows(training_set: TrainingSet, leverages: NDArray[Any]) -
     if not len(column_indices):
         return np.zeros(len(leverages), bool)
     if len(column_indices) > MAX_EXPLICIT_PARAMETERS:
-        return leverages > _MIN_CANDIDATE_LEVERAGE * max(data.layout.n_outputs - 1, 1)
+        return leverages > _MIN_CANDIDATE_LEVERAGE * max(data.layout.output_count - 1, 1)
     design = data.shard.design
     if len(column_indices) < design.shape[1]:
         design = design.select_columns(column_indices)
@@ -59,7 +59,7 @@ def find_unidentified_rows(training_set: TrainingSet, leverages: NDArray[Any]) -
 def _find_unpenalized_columns(training_set: TrainingSet) -> torch.Tensor:
     """Return their indices among the solver's columns, without those that equal bounds fix."""
     spec = training_set.spec
-    is_unpenalized = np.full(training_set.n_features, spec.alpha == 0)
+    is_unpenalized = np.full(training_set.feature_count, spec.alpha == 0)
     if spec.penalty_factor is not None:
         is_unpenalized |= spec.penalty_factor == 0
     if spec.bounds is not None:

@@ -111,7 +111,7 @@ def _compute_loss_and_gradient(block: Block, logits: Tensor) -> tuple[Tensor, Te
 def _compute_divergence_signs(block: Block, logits: Tensor, step: Tensor) -> Tensor:
     """The direction, -1 or 1, of each logit that diverges along `step`, and 0 for the others."""
     changes = block.forward(block.design, step)
-    if block.layout.n_outputs > 1:  # only a logit's difference from the true class's matters
+    if block.layout.output_count > 1:  # only a logit's difference from the true class's matters
         changes = -block.loss.compute_margins(changes)
     residual = block.loss.compute_value_and_residual(logits)[1]
     descent_signs = block.compute_descent_signs(logits)

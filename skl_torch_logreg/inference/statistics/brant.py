@@ -39,7 +39,7 @@ def compute_brant_tests(
     interactions: dict[str, list[str]],
 ) -> list[tuple[str, HypothesisTest]] | str:
     """Return the overall test and one for each of `groups`, or the reason why none applies."""
-    feature_count = fit.data.layout.n_features
+    feature_count = fit.data.layout.feature_count
     threshold_count = len(fit.classes) - 1
     if fit.family != "ordinal" or threshold_count < 2:
         return "It needs an ordinal model with at least three levels."
@@ -80,7 +80,7 @@ def compute_brant_tests(
 def _fit_binary_model(fit: Fit, threshold_index: int) -> Fit:
     data = fit.data
     loss = data.shard.loss
-    layout = Layout(data.layout.n_features, 1, 1)
+    layout = Layout(data.layout.feature_count, 1, 1)
     labels = (loss.labels > threshold_index).long()
     shard = Shard(data.shard.design, BinaryLoss(labels, loss.weights, 2), layout)
     lower_total = data.class_totals[: threshold_index + 1].sum()
@@ -90,7 +90,7 @@ def _fit_binary_model(fit: Fit, threshold_index: int) -> Fit:
         data, layout=layout, loss_type=BinaryLoss, class_totals=class_totals, shard=shard
     )
     initial_params = torch.cat(
-        (fit.params[: layout.n_coefs], fit.params[layout.n_coefs + threshold_index, None])
+        (fit.params[: layout.coef_count], fit.params[layout.coef_count + threshold_index, None])
     )
     objective = Objective(data, Penalty(torch.zeros_like(initial_params)))
     solver = Solver(objective, _TOLERANCE, initial_params)
@@ -109,7 +109,7 @@ def _compute_joint_covariance(
     root = _interleave_blocks([item.inverse.root for item in identifications])
     scale = fit.weight_unit**-0.5
     if sampling.is_robust:
-        layout = Layout(fit.data.layout.n_features, len(identifications), len(identifications))
+        layout = Layout(fit.data.layout.feature_count, len(identifications), len(identifications))
         residuals = np.hstack(
             [compute_sandwich_residuals(item, sampling) for item in identifications]
         )

@@ -116,7 +116,7 @@ def find_constant_combination(fit: Fit) -> NDArray[Any] | None:
         return None
     layout = fit.data.layout
     gram = fit.data.sum_blocks(_compute_gram).numpy()
-    is_free = fit.is_free[: layout.n_coefs : layout.n_outputs]
+    is_free = fit.is_free[: layout.coef_count : layout.output_count]
     combination = GeneralizedInverse(gram[:-1, :-1], is_free).solve(gram[-1, :-1])
     unexplained_fraction = 1 - combination @ gram[-1, :-1] / gram[-1, -1]
     return combination if unexplained_fraction < MIN_PIVOT[torch.float64] else None
@@ -135,10 +135,10 @@ def _compute_null_loss(fit: Fit, has_constant: bool) -> float:
     if not offsets.any():
         return fit.objective.null_value
     layout = fit.data.layout
-    layout = replace(layout, n_intercepts=layout.n_intercepts or layout.n_outputs)
+    layout = replace(layout, intercept_count=layout.intercept_count or layout.output_count)
     data = replace(fit.data, layout=layout, shard=replace(fit.data.shard, layout=layout))
     lower, upper = (
-        pad(offsets[: layout.n_coefs], (0, layout.n_intercepts), value=sign * math.inf)
+        pad(offsets[: layout.coef_count], (0, layout.intercept_count), value=sign * math.inf)
         for sign in (-1, 1)
     )
     penalty = Penalty(torch.zeros_like(lower), bounds=(lower, upper))

@@ -48,8 +48,8 @@ class ModelSketch:
         multipliers += np.sign(multipliers)
 
         def compute_logits(params: NDArray[Any]) -> NDArray[Any]:
-            coef = params[: layout.n_coefs].reshape(layout.n_features, layout.n_outputs)
-            return X @ (coef[:, 1] - coef[:, 0] if layout.n_outputs > 1 else coef[:, 0])
+            coef = params[: layout.coef_count].reshape(layout.feature_count, layout.output_count)
+            return X @ (coef[:, 1] - coef[:, 0] if layout.output_count > 1 else coef[:, 0])
 
         # The covariance's root gives equal weight to all directions, however collinear X is.
         root = identification.null_model_inverse.root
@@ -65,7 +65,7 @@ class ModelSketch:
         if fixed_params.any():
             offset = multipliers * compute_logits(fixed_params)[has_weight]
 
-        is_free = fit.is_free[: layout.n_coefs].reshape(layout.n_features, -1).any(1)
+        is_free = fit.is_free[: layout.coef_count].reshape(layout.feature_count, -1).any(1)
         bucket_count = 1 << int(is_free.sum() + _MIN_EXTRA_BUCKETS).bit_length()
         bucket_count = min(bucket_count, MAX_BUCKET_COUNT)
         coarse_buckets = buckets & (bucket_count - 1)

@@ -56,13 +56,13 @@ class ClassBlocks:
         Columns that few rows use can separate those rows, and no diagonal captures that.
         """
         objective, layout = self._objective, self._objective.layout
-        rank = min(2 * self._rank, layout.n_features)
+        rank = min(2 * self._rank, layout.feature_count)
         build_passes = (self._rank / _compute_one_pass_rank(objective)) ** 3
         is_worthwhile = product_count > _MAX_PRODUCTS_PER_STEP + build_passes
         if (
             rank == self._rank
             or not is_worthwhile
-            or layout.n_outputs * rank**2 > MAX_EXPLICIT_PARAMS**2
+            or layout.output_count * rank**2 > MAX_EXPLICIT_PARAMS**2
         ):
             return False
         self._rank = objective.cache.grown_rank = rank
@@ -86,7 +86,7 @@ class ClassBlocks:
         rotated.mul_(self._tail_inverses)[:, :rank] = leading
         coef = matmul(rotated, directions.T).T
         step = layout.join(
-            coef, intercept / self._intercept_curvatures if layout.n_intercepts else intercept
+            coef, intercept / self._intercept_curvatures if layout.intercept_count else intercept
         )
         return self._centering.to_original_params(step).to(vector.dtype).mul_(norm)
 
@@ -104,12 +104,12 @@ class ClassBlocks:
         dtype = basis.directions.dtype
         ridge, intercept_ridge = layout.split(objective.penalty.ridge.to(dtype))
         sample_size = _SAMPLES_PER_DIRECTION * rank // (2 if self._is_newton else 1)
-        max_logit_count = max(MAX_COPIED_ENTRIES, data.statistics.n_stored // 16)
+        max_logit_count = max(MAX_COPIED_ENTRIES, data.statistics.stored_count // 16)
         row_count = min(
-            sample_size * max(layout.n_outputs // 2, 8), max_logit_count // layout.n_outputs
+            sample_size * max(layout.output_count // 2, 8), max_logit_count // layout.output_count
         )
         sample = data.sample_by_curvature(point, row_count)
-        sample_fraction = sample_size / sample.statistics.n_rows
+        sample_fraction = sample_size / sample.statistics.row_count
         leading = basis.directions[:, :rank].contiguous()
         totals, sums, blocks = sample.sum_shards(
             _compute_class_moments, point, leading, sample_fraction
@@ -117,7 +117,7 @@ class ClassBlocks:
         totals += torch.finfo(dtype).eps * totals.max()
         blocks += leading.T @ (leading * ridge[:, :1])
         self._centering = Centering(layout, None)
-        if layout.n_intercepts:
+        if layout.intercept_count:
             self._intercept_curvatures = totals + intercept_ridge
             self._centering = Centering(layout, sums.T / self._intercept_curvatures)
             projected_sums = sums @ leading
@@ -132,19 +132,19 @@ class ClassBlocks:
         self._leading_inverses = _invert_blocks(blocks)
         ridge_diagonal = ridge[:, 0] @ basis.directions.square()
         # The more classes there are, the fewer of the trailing directions each one's rows span.
-        tail_damping = layout.n_outputs**0.4
+        tail_damping = layout.output_count**0.4
         self._tail_inverses = ridge_diagonal.add(loss_diagonal, alpha=tail_damping).reciprocal_()
 
 
 def _compute_one_pass_rank(objective: Objective) -> float:
     """The number of leading directions for which a build costs about one pass over X."""
-    cost_per_class = Costs.from_objective(objective).evaluation_cost / objective.layout.n_outputs
+    cost_per_class = Costs.from_objective(objective).evaluation_cost / objective.layout.output_count
     return float((6 * cost_per_class) ** (1 / 3))
 
 
 def _select_rank(objective: Objective) -> int:
     rank = max(48, min(160, int(_compute_one_pass_rank(objective))))
-    return min(objective.layout.n_features, rank)
+    return min(objective.layout.feature_count, rank)
 
 
 def _invert_blocks(blocks: Tensor) -> Tensor:

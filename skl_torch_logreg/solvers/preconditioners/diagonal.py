@@ -33,7 +33,7 @@ class CenteredDiagonal:
         if objective.has_free_intercepts:
             means = sums.div(totals.unsqueeze(-2)).nan_to_num_(0.0)
             squares.addcmul_(sums, means, value=-(1 - 1e-12))  # stays positive despite rounding
-        curvature = layout.join(squares, totals.tile(layout.n_intercepts // layout.n_outputs))
+        curvature = layout.join(squares, totals.tile(layout.intercept_count // layout.output_count))
         diagonal = objective.penalty.ridge.add(curvature, alpha=loss_scale)
         inverse = diagonal.reciprocal().nan_to_num_(0.0, 0.0)
         max_entry, is_underflow = read_scalars(
@@ -92,7 +92,7 @@ def find_stiff_features(objective: Objective, state: State) -> Tensor:
     if not is_penalized.any():
         stiffness, is_penalized = curvature, ~is_penalized
     stiff_count = int((stiffness > _STIFFNESS_RATIO * stiffness[is_penalized].median()).sum())
-    max_count = (MAX_EXPLICIT_PARAMS - layout.n_intercepts) // layout.n_outputs
+    max_count = (MAX_EXPLICIT_PARAMS - layout.intercept_count) // layout.output_count
     indices = stiffness.nan_to_num_(0.0).topk(max(min(stiff_count, max_count), 0)).indices
     is_stiff = torch.zeros_like(is_penalized).index_fill_(0, indices, True)
     features = objective.complete_groups(is_stiff).nonzero()[:, 0]

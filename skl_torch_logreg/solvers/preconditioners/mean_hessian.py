@@ -33,12 +33,12 @@ class MeanHessian:
         ridge, intercept_ridge = layout.split(self._objective.penalty.ridge)
         blocks, self._centering = grams[:, :-1, :-1], Centering(layout, None)
         blocks.diagonal(0, 1, 2).mul_(1 + _DAMPING).add_(ridge.T)
-        if layout.n_intercepts:  # each problem is centred at its own curvature-weighted mean
+        if layout.intercept_count:  # each problem is centred at its own curvature-weighted mean
             totals = totals + intercept_ridge
             means = (sums / totals[:, None]).nan_to_num_(0.0, 0.0, 0.0)
             blocks -= sums.permute(2, 1, 0) @ means.permute(2, 0, 1) / len(sums)
             self._centering = Centering(layout, means.to(self._dtype))
-        self._inverse_totals = totals.reciprocal().to(self._dtype)[:, : layout.n_intercepts]
+        self._inverse_totals = totals.reciprocal().to(self._dtype)[:, : layout.intercept_count]
         self._inverses = torch.linalg.inv_ex(blocks)[0].to(self._dtype)
 
     def solve(self, vectors: Tensor) -> Tensor:

@@ -25,10 +25,10 @@ def compute_principal_directions(
     objective: Objective, state: State, dtype: torch.dtype
 ) -> PrincipalDirections:
     layout, point = objective.layout, state.point
-    sample = objective.data.sample_by_curvature(point, max(6 * layout.n_features, 2000))
+    sample = objective.data.sample_by_curvature(point, max(6 * layout.feature_count, 2000))
     gram = sample.sum_blocks(_compute_pooled_gram, point, dtype, None)
     ridge = layout.reduce_to_columns(objective.penalty.ridge)[:-1] / gram[-1, -1]
-    covariance = _compute_covariance(gram, bool(layout.n_intercepts))
+    covariance = _compute_covariance(gram, bool(layout.intercept_count))
     column_variances = covariance.diagonal().clone()
     # Scaling by the ridge keeps it diagonal in the new basis. Columns with a much larger variance
     # are scaled by that instead, so that they do not dominate the spectrum.
@@ -63,7 +63,7 @@ def _compute_collinear_directions(objective: Objective, state: State, scale: Ten
     transform, is_nonnull = basis.transform[:-1, :-1], ~basis.is_null[:-1]
     ridge = layout.reduce_to_columns(objective.penalty.ridge)[:-1, None] / gram[-1, -1]
     covariance = (
-        _compute_covariance(gram, bool(layout.n_intercepts)) * is_nonnull * is_nonnull[:, None]
+        _compute_covariance(gram, bool(layout.intercept_count)) * is_nonnull * is_nonnull[:, None]
     )
     cholesky_factor = compute_damped_cholesky(covariance + transform.T @ (ridge * transform))
     whitening = torch.linalg.solve_triangular(

@@ -31,7 +31,7 @@ class SampledHessian:
         self._is_built = False
 
     def update(self, state: State, predicted_decrease: float) -> bool:
-        expected_rate = self._objective.layout.n_features / self._sample_size
+        expected_rate = self._objective.layout.feature_count / self._sample_size
         is_slow = predicted_decrease > min(max(2 * expected_rate, 0.1), 0.5) * self._last_decrease
         self._last_decrease = predicted_decrease
         self._iterations_until_rebuild -= 1
@@ -66,13 +66,15 @@ class SampledHessian:
 def get_initial_sample_size(costs: Costs) -> int:
     """Enough rows to estimate the Hessian, or more if they cost under a fifth of a pass."""
     layout = costs.layout
-    is_dense_single_output = layout.n_outputs == 1 and not costs.statistics.is_sparse
-    min_rows = (6 if is_dense_single_output else 20 * min(layout.n_outputs, 3)) * (
-        layout.n_features + 10
+    is_dense_single_output = layout.output_count == 1 and not costs.statistics.is_sparse
+    min_rows = (6 if is_dense_single_output else 20 * min(layout.output_count, 3)) * (
+        layout.feature_count + 10
     )
-    min_rows = max(min_rows, 20 * layout.n_intercepts)  # an ordinal model needs rows of every level
+    min_rows = max(
+        min_rows, 20 * layout.intercept_count
+    )  # an ordinal model needs rows of every level
     cost_per_row = (costs.estimate_hessian_cost(2) - costs.estimate_hessian_cost(1)) or 1.0
     return max(
         min_rows,
-        min(int(0.2 * costs.evaluation_cost / cost_per_row), costs.statistics.n_rows // 16),
+        min(int(0.2 * costs.evaluation_cost / cost_per_row), costs.statistics.row_count // 16),
     )

@@ -32,7 +32,7 @@ class WorkingSet:
         max_added = max(
             TUNING.min_working_set,
             nonzero_count,
-            min(violator_count, full_objective.data.statistics.n_rows) // 10,
+            min(violator_count, full_objective.data.statistics.row_count) // 10,
         )
         if violator_count > max_added:
             scaled_violations = violations.masked_fill_(is_selected, 0.0).mul_(
@@ -44,7 +44,7 @@ class WorkingSet:
             self._restrict(full_objective.complete_groups(is_selected))
         elif (
             included_count < candidate_count
-            or self.objective.layout.n_features > 1.3 * candidate_count + 20
+            or self.objective.layout.feature_count > 1.3 * candidate_count + 20
         ):
             is_candidate[0] |= candidate_count == 0  # the set is never empty
             self._restrict(is_candidate)

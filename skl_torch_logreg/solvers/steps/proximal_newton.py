@@ -46,11 +46,11 @@ class ProximalNewton(Step):
         objective = self._working_set.objective
         self._is_near_optimum = self._last_decrease < 3e-3 * state.value
         step = self._minimize_model(objective, restricted_state)
-        if objective.layout.n_outputs > 1:
+        if objective.layout.output_count > 1:
             # Only the penalty varies along the softmax null space, so minimise there separately.
             new_params = restricted_state.params + step
             new_params += objective.penalty.compute_optimal_class_shifts(
-                new_params, objective.layout.n_outputs
+                new_params, objective.layout.output_count
             )
             step = new_params - restricted_state.params
         return self._working_set.expand_step(step)
@@ -108,4 +108,4 @@ class ProximalNewton(Step):
 
 
 def _get_min_sample_size(layout: Layout) -> int:
-    return 20 * (layout.n_features + 10) * layout.n_outputs
+    return 20 * (layout.feature_count + 10) * layout.output_count
