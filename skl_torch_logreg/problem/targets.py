@@ -118,8 +118,8 @@ def _require_y(y: Any) -> None:
 def _require_length(length: int, row_count: int) -> None:
     if length != row_count:
         raise ValueError(
-            f"Found input variables with inconsistent numbers of samples: X has {row_count} rows and "
-            f"y has {length}."
+            f"Found input variables with inconsistent numbers of samples: X has {row_count} rows "
+            f"and y has {length}."
         )
 
 

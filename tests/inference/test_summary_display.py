@@ -98,7 +98,7 @@ def test_a_pickle_names_the_public_path_of_summary():
 
 def test_credit_scoring_example(get_shared_path, tmp_path, monkeypatch, capsys):
     pytest.importorskip("matplotlib").use("Agg")
-    script = Path(__file__).parents[1] / "examples" / "credit_scoring.py"
+    script = Path(__file__).parents[2] / "examples" / "credit_scoring.py"
     monkeypatch.chdir(tmp_path)
     monkeypatch.syspath_prepend(script.parent)
     monkeypatch.setattr(sys, "argv", [str(script), str(get_shared_path("german_credit.csv"))])

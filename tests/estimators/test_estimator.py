@@ -153,7 +153,7 @@ def test_setstate_with_unavailable_device_or_newer_format_version():
 
 @pytest.mark.parametrize(
     "path",
-    sorted(Path(__file__).with_name("saved").glob("format[13]_*.pickle")),
+    sorted(Path(__file__).parents[1].joinpath("saved").glob("format[13]_*.pickle")),
     ids=lambda path: path.stem,
 )
 def test_saved_models_load(path):

@@ -231,7 +231,7 @@ def test_high_cardinality_output_is_sparse():
 
 @pytest.mark.filterwarnings("ignore::sklearn.exceptions.InconsistentVersionWarning")
 def test_pickled_pipeline_loads():
-    with open(Path(__file__).parent / "saved" / "pipeline_with_formula.pickle", "rb") as file:
+    with open(Path(__file__).parents[1] / "saved" / "pipeline_with_formula.pickle", "rb") as file:
         model, rows, expected_logits = pickle.load(file)
     assert_allclose(model.decision_function(pd.DataFrame(rows)), expected_logits)
 
@@ -239,7 +239,7 @@ def test_pickled_pipeline_loads():
 @pytest.mark.filterwarnings("ignore::sklearn.exceptions.InconsistentVersionWarning")
 def test_format_1_formula_preserves_its_fitted_columns():
     """The formula has a sum of booleans, `cr`, quoted names and dates."""
-    with open(Path(__file__).parent / "saved" / "formula_format1.pickle", "rb") as file:
+    with open(Path(__file__).parents[1] / "saved" / "formula_format1.pickle", "rb") as file:
         formula, rows, expected = pickle.load(file)
     X = pd.DataFrame(rows)
     for restored in (formula, pickle.loads(pickle.dumps(formula))):

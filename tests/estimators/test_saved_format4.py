@@ -12,7 +12,7 @@ from numpy.testing import assert_allclose, assert_array_equal, assert_equal
 from sklearn.base import clone
 from sklearn.metrics import log_loss
 
-SAVED_DIRECTORY = Path(__file__).with_name("saved")
+SAVED_DIRECTORY = Path(__file__).parents[1].joinpath("saved")
 EXACT_FITS = [
     "classifier",
     "logistic_regression",

@@ -15,7 +15,7 @@ from numpy.testing import assert_allclose
 
 from skl_torch_logreg import Summary
 
-PATHS = sorted(Path(__file__).with_name("saved").glob("summary_*.pickle"))
+PATHS = sorted(Path(__file__).parents[1].joinpath("saved").glob("summary_*.pickle"))
 pytestmark = pytest.mark.filterwarnings("ignore::sklearn.exceptions.InconsistentVersionWarning")
 
 

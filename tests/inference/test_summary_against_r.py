@@ -15,7 +15,9 @@ from skl_torch_logreg import Formula, LogisticRegression, TorchOrdinalClassifier
 R_RESULTS = {
     name: values
     for file_name in ("reference.json", "designs.json")
-    for name, values in json.loads((Path(__file__).parent / "r" / file_name).read_text()).items()
+    for name, values in json.loads(
+        (Path(__file__).parents[1] / "r" / file_name).read_text()
+    ).items()
 }
 VOTERS = load_election()
 LARGE_FORMULA = "school * reader + bs(age, df=4) + log(income)"
