@@ -1,3 +1,4 @@
+import gc
 import logging
 import warnings
 from importlib import import_module
@@ -128,6 +129,11 @@ def spy(monkeypatch):
         return calls
 
     return install_spy
+
+
+def pytest_collection_finish():
+    """The collector would otherwise traverse the imported libraries' objects again and again."""
+    gc.freeze()
 
 
 def pytest_runtest_setup(item):

@@ -293,13 +293,13 @@ def test_auto_selects_the_cpu_for_a_small_fit():
 def test_auto_compares_step_cost_with_kernel_launch_overhead():
     X_meta = torch.empty(1_000_000, 2048, device="meta")
     assert resolve_device("auto", X_meta, 1000).type == "cuda"
-    assert resolve_device("auto", X_meta, 1000, n_batches=2000).type == "cuda"
-    assert resolve_device("auto", X_meta, 10, n_batches=60_000).type == "cpu"
+    assert resolve_device("auto", X_meta, 1000, minibatch_count=2000).type == "cuda"
+    assert resolve_device("auto", X_meta, 10, minibatch_count=60_000).type == "cpu"
     X_too_large = torch.empty(20_000_000, 2048, device="meta")
     assert resolve_device("auto", X_too_large, 1000).type == "cpu"
     X_sparse = csr_array(np.ones((2000, 1000)))
     assert resolve_device("auto", X_sparse, 5000).type == "cuda"
-    assert resolve_device("auto", X_sparse, 5000, n_batches=32).type == "cpu"
+    assert resolve_device("auto", X_sparse, 5000, minibatch_count=32).type == "cpu"
 
 
 @only_mock_gpu

@@ -1,5 +1,6 @@
 """Peak memory of a fit, and rejection of oversized problems. Each fit runs in a subprocess."""
 
+import os
 import subprocess
 import sys
 import textwrap
@@ -7,6 +8,7 @@ import textwrap
 import pytest
 import torch
 
+from skl_torch_logreg.options import KERNEL_MODE_VARIABLE
 from skl_torch_logreg.problem import memory
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="uses Linux's memory accounting")
@@ -34,7 +36,10 @@ def limit_memory(extra_bytes):
 
 def run_script(code, directory):
     script = SCRIPT_HEADER + textwrap.dedent(code)
-    return subprocess.check_output([sys.executable, "-c", script], text=True, cwd=directory)
+    # Otherwise a kernel that another worker has just compiled could load under the memory limit.
+    environment = os.environ | {KERNEL_MODE_VARIABLE: "compile"}
+    command = [sys.executable, "-c", script]
+    return subprocess.check_output(command, text=True, cwd=directory, env=environment)
 
 
 @pytest.mark.usefixtures("two_threads")

@@ -19,7 +19,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 from skl_torch_logreg import TorchLogisticClassifier as Classifier
 from skl_torch_logreg import TorchLogisticClassifierCV, TorchOrdinalClassifier
-from skl_torch_logreg.operators import placement, row_shards, shard
+from skl_torch_logreg.operators import dense, placement, row_shards, shard
 from skl_torch_logreg.problem import shard_lists
 
 BOUNDARIES = [0, 150, 151, 151, 160, 200, 600]  # the first, fourth and last shards are empty
@@ -32,7 +32,8 @@ def blockwise(monkeypatch, torch_solver):
     monkeypatch.setattr(placement, "_MAX_SMALL_ENTRIES", 0)
     monkeypatch.setattr(placement, "MAX_SCRATCH_ENTRIES", 0)
     monkeypatch.setattr(row_shards, "MAX_SCRATCH_ENTRIES", 300)
-    monkeypatch.setattr(row_shards, "MAX_COPIED_ENTRIES", 1200)
+    for module in (dense, row_shards):
+        monkeypatch.setattr(module, "MAX_COPIED_ENTRIES", 1200)
     monkeypatch.setattr(row_shards, "_MIN_BLOCK_ENTRIES", 600)
     monkeypatch.setattr(shard, "_CPU_BLOCK_BYTES", 12_000)
 
