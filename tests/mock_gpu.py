@@ -11,7 +11,6 @@ import pytest
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves
 
 from skl_torch_logreg.operators import hardware, sampling
 from skl_torch_logreg.operators.hardware import Throughput
@@ -54,7 +53,7 @@ class MockGPU(TorchFunctionMode):
             raise type(self.failure)(*self.failure.args)
 
     def _mark_on_gpu(self, result):
-        for tensor in _collect_tensors(list(result) if isinstance(result, tuple) else result):
+        for tensor in _collect_tensors(result):
             if not _is_on_gpu(tensor):
                 self._allocate(_get_storage(tensor), _count_bytes(tensor))
         return result
@@ -163,7 +162,13 @@ def _get_device(tensor):
 
 
 def _collect_tensors(tree):
-    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor)]
+    if isinstance(tree, Tensor):
+        return [tree]
+    if isinstance(tree, dict):
+        return _collect_tensors(list(tree.values()))
+    if isinstance(tree, list | tuple):
+        return [tensor for child in tree for tensor in _collect_tensors(child)]
+    return []
 
 
 def _get_storage(tensor):

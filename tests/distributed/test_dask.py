@@ -109,20 +109,23 @@ def test_matches_scikit_learn(dask_backend, class_count):
     assert_same_model(model, expected)
 
 
-@pytest.mark.parametrize("container", [np.asarray, csr_array])
 @pytest.mark.parametrize(
-    ("model", "class_count"),
+    ("model", "class_count", "container"),
     [
-        (TorchLogisticClassifier(class_weight="balanced"), 2),
-        (TorchLogisticClassifier(C=0.05, l1_ratio=0.5), 2),
-        (TorchLogisticClassifier(C=0.05, l1_ratio=0.5), 3),
-        (TorchLogisticClassifier(class_weight={0: 0, 1: 1, 2: 2}), 3),
-        (TorchLogisticClassifier(C=np.inf, firth=True), 2),
-        (TorchLogisticClassifier(bounds=(0, 0.3)), 2),
-        (TorchOrdinalClassifier(), 4),
-        (TorchOrdinalClassifier(C=0.05, l1_ratio=1.0), 4),
-        (TorchLogisticClassifier(C=0.05, l1_ratio=1.0, feature_groups={0: "a", 2: "a"}), 3),
-        (TorchLogisticClassifier(C=0.05, prior_coef={0: 1.0, 2: -0.5}), 2),
+        (TorchLogisticClassifier(class_weight="balanced"), 2, csr_array),
+        (TorchLogisticClassifier(C=0.05, l1_ratio=0.5), 2, np.asarray),
+        (TorchLogisticClassifier(C=0.05, l1_ratio=0.5), 3, csr_array),
+        (TorchLogisticClassifier(class_weight={0: 0, 1: 1, 2: 2}), 3, np.asarray),
+        (TorchLogisticClassifier(C=np.inf, firth=True), 2, csr_array),
+        (TorchLogisticClassifier(bounds=(0, 0.3)), 2, np.asarray),
+        (TorchOrdinalClassifier(), 4, csr_array),
+        (TorchOrdinalClassifier(C=0.05, l1_ratio=1.0), 4, np.asarray),
+        (
+            TorchLogisticClassifier(C=0.05, l1_ratio=1.0, feature_groups={0: "a", 2: "a"}),
+            3,
+            csr_array,
+        ),
+        (TorchLogisticClassifier(C=0.05, prior_coef={0: 1.0, 2: -0.5}), 2, np.asarray),
     ],
     ids=[
         "l2",

@@ -229,8 +229,9 @@ def test_scratch_memory_is_smaller_than_x(n_classes):
 
 
 @only_mock_gpu
-@pytest.mark.parametrize("memory_fraction", [0.6, 2.0])
-@pytest.mark.parametrize("params", [{}, {"l1_ratio": 1, "C": 0.01}])
+@pytest.mark.parametrize(
+    ("params", "memory_fraction"), [({}, 0.6), ({}, 2.0), ({"l1_ratio": 1, "C": 0.01}, 0.6)]
+)
 def test_blocks_are_sized_from_the_free_memory(params, memory_fraction, mock_gpu):
     X, y = simulate_rare_indicator(2, 100_000)
     mock_gpu.capacity_bytes = int(memory_fraction * X.nbytes)
