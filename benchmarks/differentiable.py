@@ -6,6 +6,7 @@ The error is that of the gradient of X, relative to a float64 fit with tol=1e-8.
 import time
 
 import torch
+from harness import command_line
 
 from skl_torch_logreg import fit_differentiable
 
@@ -48,6 +49,7 @@ def time_passes(X, y, tol=1e-4):
 
 
 def main():
+    command_line(__doc__, ()).parse_args()
     print("problems rows features classes dtype: forward ms, backward ms, ratio, error")
     for *shape, dtype in CASES:
         X, y = simulate(*shape)
