@@ -19,6 +19,7 @@ from ..problem.dispatch import prefers_kernel
 from ..problem.fallback import DeviceError, is_auto, run_with_cpu_fallback
 from ..problem.features import require_in_process, warn_if_requires_grad
 from ..problem.memory import require_memory
+from ..problem.prior import validate_prior_sign
 from ..problem.problem_lists import ProblemList, is_nested_list
 from ..problem.problem_set import ProblemSet
 from ..problem.solve import solve
@@ -168,7 +169,9 @@ class _GroupFitter:
                 _require_model_memory(
                     remaining_count, chunk.X.shape[-1], output_count, self._problem_kind
                 )
-                self._fit_batch(prototypes, group.problem_indices[offset + indices], classes, batch)
+                if _has_valid_prior_sign(first.prior_coef, group.stack, offset + indices, classes):
+                    problem_indices = group.problem_indices[offset + indices]
+                    self._fit_batch(prototypes, problem_indices, classes, batch)
 
     def _fit_batch(
         self,
@@ -296,6 +299,20 @@ def _create_prototypes(group: _Group) -> list[Any]:
         prototype.alpha, prototype.C = template.alpha, template.C
         prototype._record_fit_params()
     return prototypes
+
+
+def _has_valid_prior_sign(
+    prior_coef: Any, stack: Stack, indices: NDArray[Any], classes: NDArray[Any]
+) -> bool:
+    """If not, each problem's own `fit` reports the error."""
+    if prior_coef is None:
+        return True
+    try:
+        for index, problem_classes in zip(indices.tolist(), classes, strict=True):
+            validate_prior_sign(prior_coef, stack.get_problem(index)[1], problem_classes)
+    except ValueError:
+        return False
+    return True
 
 
 def _create_path_spec(

@@ -13,7 +13,7 @@ from scipy.sparse import csr_array
 from scipy.special import expit, log_softmax, softmax
 from sklearn import config_context
 from sklearn.base import clone
-from sklearn.exceptions import NotFittedError
+from sklearn.exceptions import FitFailedWarning, NotFittedError
 from sklearn.model_selection import GridSearchCV, cross_val_score
 from sklearn.pipeline import Pipeline, make_pipeline
 from sklearn.preprocessing import StandardScaler
@@ -287,6 +287,17 @@ def test_slopes_of_a_summary_for_the_other_class_are_rejected(credit, estimator)
             estimator(prior_coef=prior).fit(X, target)
     for prior in (model.coef_, -np.array([slopes])):
         assert_allclose(estimator(prior_coef=prior).fit(X, y).coef_, model.coef_, atol=0.01)
+
+
+def test_fit_many_rejects_a_prior_of_ambiguous_sign():
+    X, labels = simulate(2)
+    y, reversed_y = pd.Categorical(labels), pd.Categorical(labels, np.unique(labels)[::-1])
+    model = TorchLogisticClassifier(prior_coef=np.ones(X.shape[1]))
+    with pytest.raises(ValueError, match="sign of prior_coef is ambiguous"):
+        fit_many(model, X, reversed_y, np.ones((2, len(X))))
+    with pytest.warns(FitFailedWarning, match="In problem 1: .*sign of prior_coef is ambiguous"):
+        models = fit_many(model, X, [y, reversed_y])
+    assert_allclose(models[0].coef_, model.fit(X, y).coef_, atol=1e-3)
 
 
 def test_summary_of_an_update_on_one_class_has_the_formula_columns(credit):
