@@ -42,6 +42,12 @@ def run_script(code, directory):
     return subprocess.check_output(command, text=True, cwd=directory, env=environment)
 
 
+@pytest.fixture
+def no_heap_fragmentation(monkeypatch):
+    """glibc's adaptive threshold keeps a varying amount of freed memory, which the limit counts."""
+    monkeypatch.setenv("MALLOC_MMAP_THRESHOLD_", "1000000")
+
+
 @pytest.mark.usefixtures("two_threads")
 def test_large_dense_fit_adds_under_half_of_X(tmp_path):
     code = """
@@ -64,6 +70,7 @@ def test_large_dense_fit_adds_under_half_of_X(tmp_path):
     assert max(fractions) < 0.5
 
 
+@pytest.mark.usefixtures("no_heap_fragmentation")
 def test_memmap_fits_under_a_memory_limit_below_its_size(tmp_path):
     code = """
     X = np.lib.format.open_memmap("X.npy", "w+", np.float64, (250_000, 200))
@@ -79,6 +86,7 @@ def test_memmap_fits_under_a_memory_limit_below_its_size(tmp_path):
     assert float(run_script(code, tmp_path)) < 1e-9
 
 
+@pytest.mark.usefixtures("no_heap_fragmentation")
 def test_row_shards_are_not_concatenated(tmp_path):
     code = """
     import torch
