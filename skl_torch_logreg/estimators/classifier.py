@@ -12,7 +12,7 @@ import torch
 
 from ..problem.dataset import Dataset
 from ..problem.devices import CPU
-from ..problem.features import require_in_process
+from ..problem.features import require_in_process, to_solver_matrix
 from ..problem.memory import require_memory
 from ..problem.shard_lists import require_single_matrix
 from ..problem.spec import ModelSpecification
@@ -221,20 +221,13 @@ class TorchLogisticClassifier(SingleModelEstimator, LogisticCoefficients):
         return labels if len(labels.classes) > 2 else None
 
     def _fit_binary_models(self, X: Any, labels: BinaryLabels) -> None:
-        previous_state = dict(vars(self))
-        previous_model = (
-            self._get_model_tensors() if self.warm_start and "coef_" in previous_state else None
-        )
+        get_start = self._create_warm_start()
         matrix = self._read_features(X, reset=True)
         self._validate_finite(matrix)
-        self.classes_, starts = labels.classes, None
-        if previous_model and self._is_compatible_model(previous_state, previous_model):
-            starts = np.column_stack([tensor.numpy() for tensor in previous_model])
+        self.classes_ = labels.classes
+        starts = None if (model := get_start()) is None else np.column_stack(model)
         named_features = matrix if self._get_columns().known_names is None else X
-        attributes = fit_binary_models(self, named_features, labels, starts)
-        self.__dict__.update(attributes)
-        gap = attributes["optimality_gap_"]
-        self._set_coefficients(attributes["coef_"], attributes["intercept_"], gap)
+        fit_binary_models(self, to_solver_matrix(matrix), named_features, labels, starts)
 
     def _get_fitted_penalty(self) -> tuple[float, float]:
         """A softmax over two classes splits the log-odds between them, which halves a ridge.
@@ -255,8 +248,7 @@ class TorchLogisticClassifier(SingleModelEstimator, LogisticCoefficients):
             is_single_model
             and uses_base_fit
             and self.prior_classes is None  # a batch reads its classes from y
-            and self.solver in EXACT_SOLVERS
-            and not self._has_epoch_hooks()
+            and not self._trains_by_epochs()
         )
 
     def _create_batch_spec(self) -> ModelSpecification:

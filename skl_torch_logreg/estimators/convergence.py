@@ -1,6 +1,7 @@
 """Warnings for fits that do not converge to a finite optimum."""
 
 import warnings
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -58,6 +59,25 @@ def collect_warnings() -> Iterator[dict[tuple[type[Warning], str], None]]:
         yield collected
     finally:
         _COLLECTED_WARNINGS.reset(token)
+
+
+class WarningGroups:
+    """Emits each warning of many fits once, with the names of the fits that gave it."""
+
+    def __init__(self) -> None:
+        self._indices: dict[tuple[type[Warning], str], list[int]] = defaultdict(list)
+
+    @contextmanager
+    def collect(self, index: int) -> Iterator[None]:
+        with collect_warnings() as collected:
+            yield
+        for key in collected:
+            self._indices[key].append(index)
+
+    def emit(self, fit_kind: str, names: Any) -> None:
+        for (category, message), indices in self._indices.items():
+            listed_names = format_list([str(names[index]) for index in sorted(indices)])
+            emit_warning(f"In {fit_kind} {listed_names}: {message}", category)
 
 
 def format_list(names: list[str]) -> str:

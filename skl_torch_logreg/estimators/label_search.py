@@ -1,8 +1,6 @@
 """A cross-validated search for each label of a multilabel target, solved in shared batches."""
 
-from collections import defaultdict
 from collections.abc import Iterator
-from copy import copy
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,18 +10,14 @@ from numpy.typing import NDArray
 from sklearn.utils.validation import check_is_fitted
 
 from ..operators.placement import Matrix
-from ..operators.tensors import split_range
-from ..problem.dataset import LocalDataset
 from ..problem.devices import isolate_torch_modes
 from ..problem.features import require_in_process, to_solver_matrix
 from ..problem.grids import get_grid_size
 from ..problem.path import Grid, Paths, solve_paths
 from ..problem.solve_options import SolveOptions
-from .convergence import collect_warnings, emit_warning, format_list
 from .fold_scores import score_models
 from .folds import Fold
-from .mirror import get_losses
-from .one_vs_rest import BinaryLabels, create_constant_models, sum_histories
+from .one_vs_rest import BinaryLabels, LabelModels, copy_as_binary
 from .reporters import track_progress
 from .search import CrossValidator, require_path_memory, score_label_paths
 from .search_parameters import resolve_grid
@@ -63,7 +57,7 @@ class LabelSearch:
     def run(self, X: Matrix, callback_arguments: Any) -> None:
         """Set the estimator's fitted attributes. Constant labels are not searched."""
         estimator, callback_reporter = self.estimator, None
-        dataset = _create_dataset(X, self.labels, 0)
+        dataset = self.labels.create_dataset(X, 0)
         device = estimator._select_device(dataset, is_ridge=not self.l1_ratios.any())
         with estimator._explain_numeric_errors(dataset), isolate_torch_modes(device, dataset):
             X = estimator._prepare_dataset(dataset, device).X
@@ -77,56 +71,32 @@ class LabelSearch:
 
     def _search_labels(self, X: Matrix, device: torch.device) -> None:
         estimator = self.estimator
-        indices, has_positives = self.labels.find_nonconstant_labels()
-        coef, intercept = create_constant_models(estimator, X, has_positives)
+        models = LabelModels(estimator, X, self.labels)
         ones = np.ones(get_grid_size(self.l1_ratios))
         alphas, Cs = resolve_grid(estimator.alphas, estimator.Cs) or (ones, ones)
-        attributes = self._create_constant_attributes(coef, intercept, alphas, Cs)
+        attributes = self._create_constant_attributes(models.coef, models.intercept, alphas, Cs)
         path_entries = len(alphas) * len(self.l1_ratios) * X.shape[1]
         chunk_size = MAX_CHUNK_ENTRIES // ((len(self.folds) + 1) * (X.shape[0] + path_entries))
         options = SolveOptions(device, estimator.max_iter, estimator.n_jobs)
-        gaps, losses, solver, warned_labels = [0.0], [], estimator.solver, defaultdict(list)
-        with track_progress(len(indices), estimator.verbose) as update_progress:
-            for part in split_range(len(indices), chunk_size) if len(indices) else ():
-                for label, search, paths, scores in self._solve_chunk(X, indices[part], options):
-                    with collect_warnings() as collected:
+        with track_progress(len(models.indices), estimator.verbose) as update_progress:
+            for chunk in models.split_indices(chunk_size):
+                searches = [self._create_search(X, label, models, device) for label in chunk]
+                for label, (search, paths, scores) in zip(
+                    chunk.tolist(), _solve_searches(searches, options), strict=True
+                ):
+                    with models.warnings.collect(label):
                         search.fit_selected_model(paths, scores, options)
-                    for warning in collected:
-                        warned_labels[warning].append(str(label))
-                    model = search.estimator
-                    _store_label(attributes, label, model)
-                    coef[label], intercept[label] = model.coef_[0], model.intercept_[0]
-                    gaps.append(model.optimality_gap_)
-                    losses.append(get_losses(model))
-                    solver = model.solver_
+                    _store_label(attributes, label, search.estimator)
+                    models.add(label, search.estimator)
                     update_progress()
-        for (category, message), names in warned_labels.items():
-            subject = "Label" if len(names) == 1 else "Labels"
-            emit_warning(f"{subject} {format_list(names)}: {message}", category)
-        estimator._set_coefficients(coef, intercept, float(np.max(gaps)))
-        history = sum_histories(losses, X.shape[0])
-        vars(estimator).update(
-            attributes, l1_ratios_=self.l1_ratios, history_=history, solver_=solver
-        )
-
-    def _solve_chunk(
-        self, X: Matrix, indices: NDArray[Any], options: SolveOptions
-    ) -> Iterator[tuple[int, _BinarySearch, Paths, NDArray[Any]]]:
-        """Each label with its search, its paths and its scores."""
-        priors = self.estimator._create_base_spec().prior_coef
-        searches = [self._create_search(X, label, priors, options.device) for label in indices]
-        validators = [search.validator for search in searches]
-        datasets = [validator.dataset for validator in validators]
-        grids = [search.grid for search in searches]
-        all_paths = solve_paths(datasets, grids, validators[0].get_row_sets(), options)
-        scores = score_label_paths(validators, all_paths, options.thread_count)
-        return zip(indices.tolist(), searches, all_paths, scores, strict=True)
+        vars(estimator).update(attributes, l1_ratios_=self.l1_ratios)
+        models.store()
 
     def _create_search(
-        self, X: Matrix, label: int, priors: NDArray[Any] | None, device: torch.device
+        self, X: Matrix, label: int, models: LabelModels, device: torch.device
     ) -> _BinarySearch:
-        estimator, dataset = _copy_as_binary(self.estimator), _create_dataset(X, self.labels, label)
-        estimator._fit_params["prior_coef"] = None if priors is None else priors[label]
+        estimator = copy_as_binary(self.estimator, **models.get_priors(label))
+        dataset = self.labels.create_dataset(X, label)
         spec, class_weights, routed_params = estimator._configure_search(dataset, self.params)
         if class_weights is not None and not class_weights.all():
             raise ValueError(
@@ -166,6 +136,18 @@ class LabelSearch:
         }
 
 
+def _solve_searches(
+    searches: list[_BinarySearch], options: SolveOptions
+) -> Iterator[tuple[_BinarySearch, Paths, NDArray[Any]]]:
+    """Each search with its paths and its scores."""
+    validators = [search.validator for search in searches]
+    datasets = [validator.dataset for validator in validators]
+    grids = [search.grid for search in searches]
+    all_paths = solve_paths(datasets, grids, validators[0].get_row_sets(), options)
+    scores = score_label_paths(validators, all_paths, options.thread_count)
+    return zip(searches, all_paths, scores, strict=True)
+
+
 def _store_label(attributes: dict[str, NDArray[Any]], label: int, model: Any) -> None:
     """Automatic grids differ in length, so the shorter ones repeat their last point."""
     for name, axis in _LABEL_ATTRIBUTES.items():
@@ -178,21 +160,9 @@ def _store_label(attributes: dict[str, NDArray[Any]], label: int, model: Any) ->
         attributes[name][label] = values
 
 
-def _create_dataset(X: Matrix, labels: BinaryLabels, label: int) -> LocalDataset:
-    return LocalDataset(X, labels.get_column(label), labels.weights, np.arange(2))
-
-
-def _copy_as_binary(estimator: Any) -> Any:
-    """A shallow copy for one label."""
-    binary = copy(estimator)
-    binary.target_type, binary.classes_ = "labels", np.arange(2)
-    binary._fit_params = estimator._get_fit_params() | {"target_type": "labels"}
-    return binary
-
-
 def extract_label(estimator: Any, label: int) -> Any:
     """A binary estimator with one label's coefficients, paths and scores."""
-    binary = _copy_as_binary(estimator)
+    binary = copy_as_binary(estimator)
     vars(binary).update({name: getattr(estimator, name)[label] for name in _LABEL_ATTRIBUTES})
     coef, intercept = estimator._get_dense_parameters()
     binary._set_coefficients(coef[[label]], intercept[[label]], np.nan)
@@ -214,7 +184,7 @@ def score_labels(estimator: Any, X: Any, y: Any, score_params: dict[str, Any]) -
     scoring = estimator._get_scoring()
     scores = np.array(
         [
-            score_models(scoring, model, _create_dataset(matrix, labels, label), score_params)
+            score_models(scoring, model, labels.create_dataset(matrix, label), score_params)
             for label, model in enumerate(models)
         ]
     )

@@ -87,17 +87,10 @@ class SingleModelEstimator(LogisticEstimator):
         return self._fit_with_cpu_fallback(lambda: self._fit(X, y, sample_weight, metadata))
 
     def _fit(self, X: Any, y: Any, sample_weight: Any, metadata: Any) -> None:
-        previous_state = dict(vars(self))
-        previous_model = (
-            self._get_model_tensors() if self.warm_start and "coef_" in previous_state else None
-        )
+        get_start = self._create_warm_start()
         dataset = self._read_dataset(X, y, sample_weight)
         self.classes_, self._stream = dataset.classes, {"n_rows": dataset.shape[0]}
-        start = (
-            previous_model
-            if previous_model and self._is_compatible_model(previous_state, previous_model)
-            else None
-        )
+        start = get_start()
         spec, minibatches = self._create_spec(dataset, y), self._create_minibatches(dataset)
         minibatch_count = minibatches.get_minibatch_count(dataset.shape[0]) if minibatches else 1
         device = self._select_device(dataset, spec.is_ridge, minibatch_count)
@@ -234,9 +227,18 @@ class SingleModelEstimator(LogisticEstimator):
             duplicate._stream = detach_stream(self._stream)
         return duplicate
 
-    def _has_epoch_hooks(self) -> bool:
-        """Whether callbacks or validation run per epoch, which `fit_many` cannot batch."""
-        return bool(self.callbacks or self.validation_fraction or self._has_sklearn_callbacks())
+    def _trains_by_epochs(self) -> bool:
+        """Whether there are mini-batches, callbacks or validation, which `solve` cannot batch."""
+        has_hooks = self.callbacks or self.validation_fraction or self._has_sklearn_callbacks()
+        return bool(has_hooks or self.solver in STOCHASTIC_SOLVERS)
+
+    def _create_warm_start(self) -> Callable[[], Model | None]:
+        """A function that returns the current model, if it suits the data that is read next."""
+        if not (self.warm_start and self.__sklearn_is_fitted__()):
+            return lambda: None
+        state = dict(vars(self))
+        model = self._get_model_tensors()
+        return lambda: model if self._is_compatible_model(state, model) else None
 
     def _create_trainer(
         self,

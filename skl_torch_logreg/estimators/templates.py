@@ -1,6 +1,5 @@
 """The estimators passed to `fit_many`: validation, deduplication, and fast copies."""
 
-from collections.abc import Sequence
 from copy import deepcopy
 from numbers import Number
 from typing import Any
@@ -8,32 +7,25 @@ from typing import Any
 import numpy as np
 from sklearn.base import clone
 
-from ..problem.problem_lists import PathPoint
+from ..problem.path_groups import PathPoint
 from ..problem.spec import resolve_penalty
 from ..sklearn_private import validate_parameter_constraints
-from .base import EXACT_SOLVERS, LogisticEstimator
+from .base import LogisticEstimator
 from .inputs import PER_FEATURE_PARAMETERS
 from .single_model import SingleModelEstimator
 
 
-def create_template(estimator: Any, name: str = "estimator") -> Any:
-    """A clone of `estimator`, whose parameters are validated. `name` identifies it in errors."""
-    _require_estimator(estimator, name)
-    template = clone(estimator)
-    template._validate_params()
-    return template
-
-
-def read_estimators(estimators: Sequence[Any]) -> tuple[list[Any], list[PathPoint]]:
+def read_estimators(argument: Any) -> tuple[list[Any], list[PathPoint]]:
     """Return a template for each distinct set of parameters, and a point for each estimator."""
+    is_list = isinstance(argument, list | tuple)
     templates: list[Any] = []
     points: list[PathPoint] = []
     points_by_key: dict[object, PathPoint] = {}
     path_keys: dict[object, object] = {}  # by the identities of the parameters, which is faster
     first_templates: dict[object, Any] = {}
     unfitted_estimators = []  # keeps alive the objects whose `id` is in a key
-    for index, estimator in enumerate(estimators):
-        _require_estimator(estimator, name := f"estimator[{index}]")
+    for index, estimator in enumerate(argument if is_list else [argument]):
+        _require_estimator(estimator, name := f"estimator[{index}]" if is_list else "estimator")
         unfitted = clone(estimator) if estimator.__sklearn_is_fitted__() else estimator
         unfitted_estimators.append(unfitted)
         state = dict(vars(unfitted))
@@ -48,7 +40,8 @@ def read_estimators(estimators: Sequence[Any]) -> tuple[list[Any], list[PathPoin
                 if path_key in first_templates:
                     template = _copy_with_strengths(first_templates[path_key], strengths)
                 else:
-                    template = first_templates[path_key] = create_template(unfitted, name)
+                    template = first_templates[path_key] = clone(unfitted)
+                    template._validate_params()
                 alpha = _get_path_alpha(template)
             except ValueError as error:
                 raise type(error)(f"In {name}: {error}") from None
@@ -94,7 +87,7 @@ def _get_path_alpha(template: Any) -> float:
     if not isinstance(template, SingleModelEstimator) or template._is_ordinal:
         return 0.0
     alpha, _ = resolve_penalty(template.alpha, template.C, template.l1_ratio, template.penalty)
-    return alpha if template.solver in EXACT_SOLVERS and not template._has_epoch_hooks() else 0.0
+    return 0.0 if template._trains_by_epochs() else alpha
 
 
 def _to_hashable(value: Any) -> object:

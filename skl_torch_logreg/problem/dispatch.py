@@ -23,7 +23,8 @@ from ..operators.threads import limit_threads
 from ..options import Executor, get_options
 from ..solvers.certifier import add_rounding_margin
 from . import kernel_executor, torch_executor
-from .devices import CPU, disable_autocast
+from .devices import CPU, disable_autocast, resolve_device
+from .fallback import is_auto
 from .features import is_dask
 from .kernel_executor import get_bundle, solve_with_kernel, uses_dense_kernel
 from .principal_axes import compute_path_starts, is_worth_rotating
@@ -89,11 +90,18 @@ def create_plan(
     return plan
 
 
-def prefers_kernel(problems: ProblemSet, spec: ModelSpecification, alphas: NDArray[Any]) -> bool:
-    executor = select_executor(_get_shape(problems, alphas), spec, CPU)
-    return executor is Executor.KERNEL and kernel_executor.SUPPORT.includes(
-        problems.family.name, spec
-    )
+def select_batch_device(
+    requested: Any, problems: ProblemSet, spec: ModelSpecification, alphas: NDArray[Any]
+) -> torch.device:
+    """A GPU batches only ridge problems, so for other penalties "auto" prefers the kernels."""
+    X = problems.X if problems.is_shared else problems.X[0]
+    family = problems.family
+    if spec.is_ridge:
+        return resolve_device(requested, X, problems.count * family.output_count)
+    is_kernel = select_executor(_get_shape(problems, alphas), spec, CPU) is Executor.KERNEL
+    if is_auto(requested) and is_kernel and kernel_executor.SUPPORT.includes(family.name, spec):
+        return CPU
+    return resolve_device(requested, X, family.output_count, allows_float32=False)
 
 
 def _get_shape(problems: ProblemSet, alphas: NDArray[Any]) -> Shape:

@@ -10,6 +10,7 @@ from ..operators.hardware import get_free_gpu_bytes
 from .fallback import DeviceError
 
 _PROCESS_CGROUP_FILE, _CGROUP_ROOT = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
+_OVERHEAD_BYTES_PER_MODEL = 6000  # attributes and history
 # For cgroup v2 and v1, by controller directory: the limit file, the usage file, and the
 # `memory.stat` key of the reclaimable page cache, which the usage includes.
 _CGROUP_FILES = {
@@ -59,6 +60,14 @@ def _read_cgroup_free_bytes(
         lines = stat_file.read_text().splitlines() if stat_file.exists() else []
         cached_bytes = int(dict(map(str.split, lines)).get(cache_key, 0))
         yield int(limit) - int((directory / usage_file).read_text()) + cached_bytes
+
+
+def require_model_memory(
+    model_count: int, output_count: int, feature_count: int, hint: str
+) -> None:
+    subject = f"Storing {model_count:,} models of {feature_count:,} features"
+    model_bytes = _OVERHEAD_BYTES_PER_MODEL + 8 * output_count * feature_count
+    require_memory(model_count * model_bytes, torch.device("cpu"), subject, hint)
 
 
 def require_memory(byte_count: int, device: torch.device, subject: str, hint: str) -> None:

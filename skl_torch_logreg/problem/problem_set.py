@@ -112,6 +112,15 @@ class ProblemSet:
         count = len(np.arange(self.count)[index])
         return replace(self, count=count, X=X, labels=labels, weights=weights)
 
+    def apply_class_weights(self, class_weight: Any, classes: Any) -> Self:
+        """`classes` has a row for each problem."""
+        if class_weight is None:
+            return self
+        pairs = zip(classes, self.compute_class_totals(), strict=True)
+        class_weights = np.stack([compute_class_weights(class_weight, *pair) for pair in pairs])
+        weights = np.take_along_axis(class_weights, self.labels, 1)
+        return replace(self, weights=weights if self.weights is None else weights * self.weights)
+
     def create_loss(self, device: torch.device) -> Loss:
         """The float64 loss, with a problem axis."""
 

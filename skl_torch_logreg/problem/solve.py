@@ -118,7 +118,7 @@ class _PathSolver:
                 if solutions.batch is not None and solutions.batch.has_ties[key]:
                     problem = training_set.with_penalty(alpha, self.spec.l1_ratio)
                     result = solutions.get_batch_result(*key)
-                    solutions.torch_results[key] = problem.select_least_norm(result)
+                    solutions.torch_results[key] = problem.select_least_norm_result(result)
                 continue
             if self._is_kernel_ready:
                 return
@@ -126,8 +126,9 @@ class _PathSolver:
             problem = training_set.with_penalty(alpha, self.spec.l1_ratio)
             trainer = self._create_trainer(problem, *key)
             result = options.train(trainer) if options.train else trainer.run(options.max_iter)
-            is_fold = index % solutions.problems.tie_stride
-            solutions.torch_results[key] = result if is_fold else problem.select_least_norm(result)
+            if index % solutions.problems.tie_stride == 0:
+                result = problem.select_least_norm_result(result)
+            solutions.torch_results[key] = result
             options.on_progress(1)
             self._record_fit_time(time.perf_counter() - start_time)
 

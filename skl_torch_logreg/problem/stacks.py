@@ -1,125 +1,125 @@
-"""Input validation for `fit_many`, where X, y and the weights may each have a problem axis."""
+"""Arguments that are shared by many problems or have an entry for each, and their batches."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 from numbers import Number
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from scipy.sparse import csr_array, issparse
+from scipy.sparse import issparse
 from torch import Tensor
 
 from ..lazy_imports import to_host
 from ..operators.placement import Matrix
 from ..operators.tensors import MAX_SCRATCH_ENTRIES, split_range
-from .features import to_matrix, to_solver_matrix
+from .features import require_in_process, to_matrix, to_solver_matrix
 from .problem_set import ProblemSet
-from .targets import (
-    MAX_SPARSE_CLASSES,
-    check_classes,
-    compute_class_weights,
-    factorize,
-    read_proportions,
-    read_weights,
-)
+from .targets import MAX_SPARSE_CLASSES, check_classes, factorize, read_proportions, read_weights
 
 
-class ArrayList:
-    """Arrays of one shape and type, as an array with a problem axis that is stacked on demand."""
+@dataclass
+class ProblemAxis:
+    """An argument that has an entry for each problem."""
 
-    def __init__(self, entries: Sequence[Any]) -> None:
-        self._entries = entries
-        self.shape = (len(entries), *entries[0].shape)
-        self.ndim = len(self.shape)
+    entries: Any  # an array, a tensor or a list
 
-    def __getitem__(self, index: int | slice) -> Any:
-        """An integer selects the original object, with any category order."""
-        if isinstance(index, int):
-            return self._entries[index]
-        entries = list(self._entries[index])
+    @classmethod
+    def read(cls, value: Any, name: str) -> Self:
+        """An object that a list repeats is converted once, and so stays shared."""
+        if not isinstance(value, list | tuple):
+            value = value.toarray() if issparse(value) else value
+            return cls(value if isinstance(value, Tensor) else np.asarray(value))
+        converted: dict[int, Any] = {}
+        for index, entry in enumerate(value):
+            if id(entry) not in converted:
+                converted[id(entry)] = _to_array_like(entry, f"{name}[{index}]")
+        return cls([converted[id(entry)] for entry in value])
+
+    def to_array(self) -> Any:
+        if not isinstance(entries := self.entries, list):
+            return entries
         return torch.stack(entries) if isinstance(entries[0], Tensor) else np.stack(entries)
 
 
 @dataclass
 class Stack:
-    """The input arrays. Each is either shared, or has a leading problem axis."""
+    """Each argument is a `ProblemAxis`, or else is shared by the problems."""
 
     X: Any
     y: Any
     weights: Any
-    has_stacked_y: bool
     count: int
 
     @classmethod
-    def read(cls, X: Any, y: Any, weights: Any, target_type: str) -> "Stack":
-        """Validate the shapes only."""
-        X, y, weights = (
-            to_array_like(X, "X"),
-            to_array_like(y, "y"),
-            to_array_like(weights, "sample_weight"),
-        )
-        if len(X.shape) not in (2, 3):
-            raise ValueError(f"X must have shape (n, d) or (B, n, d), but has {tuple(X.shape)}.")
-        row_count, y_shape = X.shape[-2], tuple(np.shape(y))
-        y_axis_count = count_target_axes(y_shape, row_count, target_type)
-        counts = {"X": X.shape[0]} if len(X.shape) == 3 else {}
-        counts |= _read_problem_axis("y", y_shape, row_count, y_axis_count)
-        if np.ndim(weights):
-            counts |= _read_problem_axis("sample_weight", tuple(weights.shape), row_count, 1)
-        return cls(X, y, weights, "y" in counts, read_problem_count(counts))
+    def read(cls, X: Any, y: Any, weights: Any, target_type: str, counts: dict[str, int]) -> Self:
+        """Validate the shapes only. `counts` has the lengths of any other per-problem arguments."""
+        X_shape, y_shape = _get_shape(X), _get_shape(y)
+        if X_shape[:1] == (0,) and isinstance(X, list | tuple):
+            raise ValueError("There are no problems to fit, since X is an empty list.")
+        if len(X_shape) not in (2, 3):
+            raise ValueError(f"X must have shape (n, d) or (B, n, d), but has {X_shape}.")
+        # A matrix of proportions has a column for each class, unless it has one for each row.
+        has_class_axis = target_type == "proportions" and y_shape[1:] != X_shape[-2:-1]
+        y_axis_count = 2 if target_type == "multilabel" or has_class_axis else 1
+        arguments = []
+        for name, value, has_problem_axis in (
+            ("X", X, len(X_shape) == 3),
+            ("y", y, len(y_shape) > y_axis_count),
+            ("sample_weight", weights, _is_nested_list(weights) or len(_get_shape(weights)) > 1),
+        ):
+            read_argument = ProblemAxis.read if has_problem_axis else _to_array_like
+            arguments.append(read_argument(value, name))
+            if has_problem_axis:
+                counts = counts | {name: _get_shape(value)[0]}
+        stack = cls(*arguments, read_problem_count(counts))  # type: ignore[call-arg]
+        for index in range(stack.count if stack.has_lists else 1):
+            _validate_shapes(index, *stack.get_problem(index))
+        return stack
 
     @property
-    def has_stacked_X(self) -> bool:
-        return len(self.X.shape) == 3
+    def arguments(self) -> tuple[Any, Any, Any]:
+        return self.X, self.y, self.weights
 
-    def get_problem(self, index: int | slice) -> tuple[Any, Any, Any]:
-        """Return X, y and the weights of one problem, or of a slice of problems."""
-        has_problem_axes = self.has_stacked_X, self.has_stacked_y, np.ndim(self.weights) == 2
-        X, y, weights = (
-            select_problems(array, index) if has_problem_axis else array
-            for array, has_problem_axis in zip(
-                (self.X, self.y, self.weights), has_problem_axes, strict=True
-            )
-        )
-        return X, y, weights
+    @property
+    def has_lists(self) -> bool:
+        """Whether the problems can differ in shape or type."""
+        return any(isinstance(getattr(value, "entries", None), list) for value in self.arguments)
 
-    def iterate_chunks(self) -> Iterator[tuple[int, "Stack"]]:
-        """Yield chunks small enough to load at once, each with its first problem's index."""
-        entry_count = self.X.shape[-2] * (
-            max(self.X.shape[-1] // 4, 1) if self.has_stacked_X else 1
-        )
-        return self.split(MAX_SCRATCH_ENTRIES // max(entry_count, 1))
+    def get_problem(self, index: int) -> list[Any]:
+        """X, y and the weights of one problem."""
+        return [v.entries[index] if isinstance(v, ProblemAxis) else v for v in self.arguments]
 
     def split(self, max_count: int) -> Iterator[tuple[int, "Stack"]]:
-        for problem_slice in split_range(self.count, max_count):
-            count = len(range(self.count)[problem_slice])
-            yield (
-                problem_slice.start,
-                Stack(*self.get_problem(problem_slice), self.has_stacked_y, count),
+        """Yield consecutive parts, each with the index of its first problem."""
+        for part in split_range(self.count, max_count):
+            X, y, weights = (
+                ProblemAxis(value.entries[part]) if isinstance(value, ProblemAxis) else value
+                for value in self.arguments
             )
+            yield part.start, Stack(X, y, weights, len(range(self.count)[part]))
+
+    def iterate_chunks(self) -> Iterator[tuple[int, "Stack"]]:
+        """As `split`, for parts that are small enough to load at once."""
+        entry_count, feature_count = self.get_problem(0)[0].shape
+        if isinstance(self.X, ProblemAxis):
+            entry_count *= max(feature_count // 4, 1)
+        return self.split(MAX_SCRATCH_ENTRIES // max(entry_count, 1))
 
     def read_matrix(self) -> Matrix:
-        """Return X as a `Matrix`, keeping any problem axis."""
-        if not self.has_stacked_X:
+        """X as a `Matrix`, with any problem axis."""
+        if not isinstance(self.X, ProblemAxis):
             return to_solver_matrix(to_matrix(self.X))
-        return to_solver_matrix(to_matrix(self.X.reshape(-1, self.X.shape[2]))).reshape(
-            self.X.shape
-        )
+        X = self.X.to_array()
+        return to_solver_matrix(to_matrix(X.reshape(-1, X.shape[2]))).reshape(X.shape)
 
-    def read_sample_weights(self) -> NDArray[Any] | None:
-        """Return validated weights of shape (count or 1, n_rows)."""
-        shape = (self.count,) * (np.ndim(self.weights) == 2) + (self.X.shape[-2],)
-        weights = read_weights(self.weights, *shape)
-        return None if weights is None else np.atleast_2d(weights)
-
-
-def count_target_axes(y_shape: tuple[int, ...], row_count: int, target_type: str) -> int:
-    """The number of axes of one problem's y."""
-    # A matrix of proportions has a column for each class, unless it has one for each row.
-    is_wide = target_type == "proportions" and y_shape[1:] != (row_count,)
-    return 2 if target_type == "multilabel" or (is_wide and len(y_shape) > 1) else 1
+    def read_sample_weights(self, row_count: int) -> NDArray[Any] | None:
+        """Validated weights of shape (count or 1, row_count)."""
+        if isinstance(self.weights, ProblemAxis):
+            return read_weights(self.weights.to_array(), self.count, row_count)
+        weights = read_weights(self.weights, row_count)
+        return None if weights is None else weights[None]
 
 
 def read_problem_count(counts: dict[str, int]) -> int:
@@ -134,34 +134,47 @@ def read_problem_count(counts: dict[str, int]) -> int:
     return next(iter(counts.values()), 1)
 
 
-def to_array_like(value: Any, name: str) -> Any:
-    if value is None or isinstance(value, Number) or hasattr(value, "shape"):
+def _validate_shapes(index: int, X: Any, y: Any, weights: Any) -> None:
+    if len(X_shape := _get_shape(require_in_process(X, "fit_many"))) != 2:
+        raise ValueError(f"In problem {index}, X must have shape (n, d), not {X_shape}.")
+    row_count = X_shape[0]
+    for name, value, is_valid in (
+        ("y", y, _get_shape(y)[:1] == (row_count,)),
+        ("sample_weight", weights, _is_scalar(weights) or _get_shape(weights) == (row_count,)),
+    ):
+        if not is_valid:
+            raise ValueError(
+                f"In problem {index}, X has {row_count} rows, but {name} has shape "
+                f"{_get_shape(value)}. {name} must have shape ({row_count},) or (B, {row_count})."
+            )
+
+
+def _is_scalar(value: Any) -> bool:
+    return isinstance(value, Number | None)
+
+
+def _is_nested_list(value: Any) -> bool:
+    """Whether `value` is a list or tuple that has an array or a None among its entries."""
+    return isinstance(value, list | tuple) and any(
+        not isinstance(entry, Number | str) and (entry is None or _get_shape(entry))
+        for entry in value
+    )
+
+
+def _get_shape(value: Any) -> tuple[int, ...]:
+    """The shape of a ragged list is taken from its first entry."""
+    if isinstance(value, list | tuple):
+        return (len(value), *(_get_shape(value[0]) if value else ()))
+    return tuple(value.shape if hasattr(value, "shape") else np.shape(value))
+
+
+def _to_array_like(value: Any, name: str) -> Any:
+    if _is_scalar(value) or hasattr(value, "shape"):
         return value
     try:
         return np.asarray(value)
     except ValueError as error:
         raise ValueError(f"All the rows of {name} must have the same shape. {error}") from None
-
-
-def _read_problem_axis(
-    name: str, shape: tuple[int, ...], row_count: int, axis_count: int
-) -> dict[str, int]:
-    """Return `{name: problem_count}`, or `{}` if `shape` has no problem axis."""
-    problem_shape, data_shape = shape[:-axis_count], shape[-axis_count:]
-    if len(data_shape) < axis_count or len(problem_shape) > 1 or data_shape[0] != row_count:
-        expected = f"{row_count}, k" if axis_count == 2 else f"{row_count},"
-        raise ValueError(
-            f"X has {row_count} rows, so {name} must have shape ({expected}) or "
-            f"(B, {expected.rstrip(',')}), but it has {shape}."
-        )
-    return {name: problem_shape[0]} if problem_shape else {}
-
-
-def select_problems(array: Any, index: int | slice) -> Any:
-    if issparse(array):
-        rows = csr_array(array)[[index] if isinstance(index, int) else index].toarray()
-        return rows[0] if isinstance(index, int) else rows
-    return (array if isinstance(array, Tensor | ArrayList) else np.asarray(array))[index]
 
 
 def read_batches(
@@ -189,9 +202,14 @@ def _read_label_batches(
     stack: Stack, class_weight: Any
 ) -> Iterator[tuple[NDArray[Any], NDArray[Any], ProblemSet]]:
     """For each class count, yield the problem indices, their classes, and their batch."""
-    X, weights, row_count = stack.read_matrix(), stack.read_sample_weights(), stack.X.shape[-2]
-    y = np.asarray(to_host(stack.y)).ravel() if stack.has_stacked_y else stack.y
-    all_classes, codes = factorize(y, row_count * (stack.count if stack.has_stacked_y else 1))
+    X = stack.read_matrix()
+    row_count = X.shape[-2]
+    weights = stack.read_sample_weights(row_count)
+    if isinstance(stack.y, ProblemAxis):
+        y = np.ravel(to_host(stack.y.to_array()))
+        all_classes, codes = factorize(y, row_count * stack.count)
+    else:
+        all_classes, codes = factorize(stack.y, row_count)
     check_classes(all_classes[:MAX_SPARSE_CLASSES], len(codes), is_ordinal=False)
     labels, problem_codes, class_counts = _reencode_per_problem(
         codes.reshape(-1, row_count), len(all_classes)
@@ -203,9 +221,7 @@ def _read_label_batches(
             batch = batch.select_problems(indices)
         classes = all_classes[problem_codes[class_counts == class_count, :class_count]]
         classes = np.broadcast_to(classes, (len(indices), class_count))
-        if class_weight is not None:
-            batch.weights = _compute_row_weights(batch, classes, class_weight)
-        yield indices, classes, batch
+        yield indices, classes, batch.apply_class_weights(class_weight, classes)
 
 
 def _reencode_per_problem(codes: NDArray[Any], code_count: int) -> tuple[NDArray[Any], ...]:
@@ -219,15 +235,6 @@ def _reencode_per_problem(codes: NDArray[Any], code_count: int) -> tuple[NDArray
     return labels, problem_codes, ranks[:, -1] + 1
 
 
-def _compute_row_weights(
-    batch: ProblemSet, classes: NDArray[Any], class_weight: Any
-) -> NDArray[Any]:
-    pairs = zip(classes, batch.compute_class_totals(), strict=True)
-    class_weights = np.stack([compute_class_weights(class_weight, *pair) for pair in pairs])
-    row_weights = np.take_along_axis(class_weights, batch.labels, 1)
-    return row_weights if batch.weights is None else row_weights * batch.weights
-
-
 def _read_proportion_batches(
     stack: Stack,
 ) -> Iterator[tuple[NDArray[Any], NDArray[Any], ProblemSet]]:
@@ -235,7 +242,6 @@ def _read_proportion_batches(
     X = stack.read_matrix()
     proportions = read_proportions(stack.y, X.shape[-2])
     labels, class_count = proportions.argmax(1)[None], proportions.shape[1]
-    batch = ProblemSet(
-        stack.count, X, labels, stack.read_sample_weights(), class_count, proportions
-    )
+    weights = stack.read_sample_weights(len(proportions))
+    batch = ProblemSet(stack.count, X, labels, weights, class_count, proportions)
     yield np.arange(stack.count), np.tile(np.arange(class_count), (stack.count, 1)), batch

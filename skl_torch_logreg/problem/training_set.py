@@ -295,7 +295,7 @@ class TrainingSet:
         return full_bias
 
     @torch.inference_mode()
-    def select_least_norm(self, result: SolverResult) -> SolverResult:
+    def select_least_norm_result(self, result: SolverResult) -> SolverResult:
         """Replace a lasso's optimum by the one of least norm, if it has several."""
         if self.spec.l1_ratio < 1 or result.status is not Status.CONVERGED:
             return result

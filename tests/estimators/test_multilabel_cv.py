@@ -189,5 +189,5 @@ def test_errors_and_warnings_name_the_cause():
         search.fit(X, Y, np.arange(150) >= 50)
     with pytest.raises(ValueError, match="use_legacy_attributes=True has no layout"):
         LogisticRegressionCV(target_type="multilabel", use_legacy_attributes=True).fit(X, Y)
-    with pytest.warns(ConvergenceWarning, match=r"Labels? .*2: .*max_iter=1"):
+    with pytest.warns(ConvergenceWarning, match=r"In label .*2: .*max_iter=1"):
         make_search(alphas=[0.1], max_iter=1).fit(X, Y)

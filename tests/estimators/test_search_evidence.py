@@ -56,7 +56,7 @@ def test_automatic_grid_ends_on_separable_classes():
     assert search.scores_.max() > -1e-4
 
 
-def test_each_label_continues_its_own_automatic_grid():
+def test_automatic_grid_continues_per_label():
     rng = np.random.default_rng(0)
     X = rng.normal(size=(200, 2))
     Y = (rng.random((200, 2)) < expit(2 * X)).astype(int)
