@@ -5,7 +5,9 @@ from ..lazy_imports import LAZY_MODULES
 __lazy_modules__ = LAZY_MODULES
 
 import inspect
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from numbers import Integral
 from typing import Any, ClassVar, Self
 
@@ -193,11 +195,9 @@ class TorchLogisticClassifierCV(LogisticCoefficients):
                 if self._holds_out_units(dataset.weights):
                     validator.deleted_fractions = 1 / read_counts(dataset.weights).clip(1)
             # `cv` may be a generator, so a retry must reuse its splits.
-            return self._fit_with_cpu_fallback(
-                lambda: self._fit_grid(
-                    validator, spec, l1_ratios, (X, y, routed_params["callback"])
-                )
-            )
+            callback_arguments = X, y, routed_params["callback"]
+            fit_grid = partial(self._fit_grid, validator, spec, l1_ratios, callback_arguments)
+            return self._run_search(dataset, l1_ratios, fit_grid)
 
     def _fit_multilabel(
         self, X: Any, y: Any, sample_weight: Any, l1_ratios: NDArray[Any], params: dict[str, Any]
@@ -209,10 +209,10 @@ class TorchLogisticClassifierCV(LogisticCoefficients):
         cv = min(max(row_count, 2), 5) if self.cv is None else self.cv
         dataset = labels.combine(to_solver_matrix(matrix))
         folds = self._create_folds(cv, X, to_host(y), dataset, routed_params)
+        self.classes_ = labels.classes
         search = LabelSearch(self, labels, folds, l1_ratios, params)
-        return self._fit_with_cpu_fallback(
-            lambda: search.run(dataset.X, (X, y, routed_params["callback"]))
-        )
+        run_search = partial(search.run, (X, y, routed_params["callback"]))
+        return self._run_search(labels.create_dataset(dataset.X, 0), l1_ratios, run_search)
 
     def _configure_search(
         self, dataset: LocalDataset, params: dict[str, Any]
@@ -243,17 +243,28 @@ class TorchLogisticClassifierCV(LogisticCoefficients):
         spec: ModelSpecification,
         l1_ratios: NDArray[Any],
         callback_arguments: Any,
+        dataset: LocalDataset,
+        options: SolveOptions,
     ) -> None:
         """`callback_arguments` is (X, y, routed metadata), for scikit-learn's callbacks."""
-        device = self._select_device(validator.dataset, is_ridge=not l1_ratios.any())
-        dataset = validator.dataset
-        with self._explain_numeric_errors(dataset), isolate_torch_modes(device, dataset):
-            validator = replace(validator, dataset=self._prepare_dataset(dataset, device))
-            self._validate_finite(validator.dataset.X)  # a row may be in no training set
-            grid = self._create_grid(validator.dataset, spec, l1_ratios, device)
-            options = SolveOptions(device, self.max_iter, self.n_jobs)
-            search_result = validator.search(grid, options, self.refit, self.verbose)
-            self._fit_selected_model(search_result, validator.dataset, device, callback_arguments)
+        validator = replace(validator, dataset=dataset)
+        grid = self._create_grid(dataset, spec, l1_ratios, options.device)
+        search_result = validator.search(grid, options, self.refit, self.verbose)
+        self._fit_selected_model(search_result, dataset, options.device, callback_arguments)
+
+    def _run_search(
+        self, dataset: LocalDataset, l1_ratios: NDArray[Any], search: Callable[..., None]
+    ) -> Self:
+        """Call `search` with `dataset` on the selected device, and with the `SolveOptions`."""
+
+        def run_search() -> None:
+            device = self._select_device(dataset, is_ridge=not l1_ratios.any())
+            with self._explain_numeric_errors(dataset), isolate_torch_modes(device, dataset):
+                prepared = self._prepare_dataset(dataset, device)
+                self._validate_finite(prepared.X)  # a row may be in no training set
+                search(prepared, SolveOptions(device, self.max_iter, self.n_jobs))
+
+        return self._fit_with_cpu_fallback(run_search)
 
     def _create_grid(
         self,

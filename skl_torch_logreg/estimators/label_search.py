@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -10,10 +10,10 @@ from numpy.typing import NDArray
 from sklearn.utils.validation import check_is_fitted
 
 from ..operators.placement import Matrix
-from ..problem.devices import isolate_torch_modes
+from ..problem.dataset import LocalDataset
 from ..problem.features import require_in_process, to_solver_matrix
 from ..problem.grids import get_grid_size
-from ..problem.path import Grid, Paths, solve_paths
+from ..problem.path import Grid, solve_paths
 from ..problem.solve_options import SolveOptions
 from .fold_scores import score_models
 from .folds import Fold
@@ -32,18 +32,12 @@ _LABEL_ATTRIBUTES = {
 }
 
 
-@dataclass
-class _BinarySearch:
+class _BinarySearch(NamedTuple):
     """One label's search. It runs on a copy of the estimator, so it equals a binary `fit`."""
 
     estimator: Any
     validator: CrossValidator
     grid: Grid
-
-    def fit_selected_model(self, paths: Paths, scores: NDArray[Any], options: SolveOptions) -> None:
-        estimator, validator = self.estimator, self.validator
-        search_result = validator.select(self.grid, paths, scores, options, estimator.refit)
-        estimator._fit_selected_model(search_result, validator.dataset, options.device, None)
 
 
 @dataclass
@@ -54,43 +48,28 @@ class LabelSearch:
     l1_ratios: NDArray[Any]
     params: dict[str, Any]  # the metadata that `fit` received
 
-    def run(self, X: Matrix, callback_arguments: Any) -> None:
+    def run(self, callback_arguments: Any, dataset: LocalDataset, options: SolveOptions) -> None:
         """Set the estimator's fitted attributes. Constant labels are not searched."""
-        estimator, callback_reporter = self.estimator, None
-        dataset = self.labels.create_dataset(X, 0)
-        device = estimator._select_device(dataset, is_ridge=not self.l1_ratios.any())
-        with estimator._explain_numeric_errors(dataset), isolate_torch_modes(device, dataset):
-            X = estimator._prepare_dataset(dataset, device).X
-            estimator._validate_finite(X)
-            estimator.classes_ = self.labels.classes
-            if estimator._has_sklearn_callbacks():
-                callback_reporter = estimator._create_callback_reporter(*callback_arguments)
-            self._search_labels(X, device)
-        if callback_reporter is not None:
-            callback_reporter.close()
-
-    def _search_labels(self, X: Matrix, device: torch.device) -> None:
-        estimator = self.estimator
+        estimator, X, callback_reporter = self.estimator, dataset.X, None
+        if estimator._has_sklearn_callbacks():
+            callback_reporter = estimator._create_callback_reporter(*callback_arguments)
         models = LabelModels(estimator, X, self.labels)
         ones = np.ones(get_grid_size(self.l1_ratios))
         alphas, Cs = resolve_grid(estimator.alphas, estimator.Cs) or (ones, ones)
         attributes = self._create_constant_attributes(models.coef, models.intercept, alphas, Cs)
         path_entries = len(alphas) * len(self.l1_ratios) * X.shape[1]
         chunk_size = MAX_CHUNK_ENTRIES // ((len(self.folds) + 1) * (X.shape[0] + path_entries))
-        options = SolveOptions(device, estimator.max_iter, estimator.n_jobs)
         with track_progress(len(models.indices), estimator.verbose) as update_progress:
             for chunk in models.split_indices(chunk_size):
-                searches = [self._create_search(X, label, models, device) for label in chunk]
-                for label, (search, paths, scores) in zip(
-                    chunk.tolist(), _solve_searches(searches, options), strict=True
-                ):
-                    with models.warnings.collect(label):
-                        search.fit_selected_model(paths, scores, options)
-                    _store_label(attributes, label, search.estimator)
-                    models.add(label, search.estimator)
+                searches = [self._create_search(X, k, models, options.device) for k in chunk]
+                for label, model in _fit_searches(searches, chunk.tolist(), models, options):
+                    _store_label(attributes, label, model)
+                    models.add(label, model)
                     update_progress()
         vars(estimator).update(attributes, l1_ratios_=self.l1_ratios)
         models.store()
+        if callback_reporter is not None:
+            callback_reporter.close()
 
     def _create_search(
         self, X: Matrix, label: int, models: LabelModels, device: torch.device
@@ -136,16 +115,21 @@ class LabelSearch:
         }
 
 
-def _solve_searches(
-    searches: list[_BinarySearch], options: SolveOptions
-) -> Iterator[tuple[_BinarySearch, Paths, NDArray[Any]]]:
-    """Each search with its paths and its scores."""
-    validators = [search.validator for search in searches]
+def _fit_searches(
+    searches: list[_BinarySearch], labels: list[int], models: LabelModels, options: SolveOptions
+) -> Iterator[tuple[int, Any]]:
+    """Solve the searches together, and yield each label with its fitted estimator."""
+    _, validators, grids = map(list, zip(*searches, strict=True))
     datasets = [validator.dataset for validator in validators]
-    grids = [search.grid for search in searches]
     all_paths = solve_paths(datasets, grids, validators[0].get_row_sets(), options)
-    scores = score_label_paths(validators, all_paths, options.thread_count)
-    return zip(searches, all_paths, scores, strict=True)
+    all_scores = score_label_paths(validators, all_paths, options.thread_count)
+    for index, (estimator, validator, grid) in enumerate(searches):
+        with models.warnings.collect(labels[index]):
+            result = validator.select(
+                grid, all_paths[index], all_scores[index], options, estimator.refit
+            )
+            estimator._fit_selected_model(result, validator.dataset, options.device, None)
+        yield labels[index], estimator
 
 
 def _store_label(attributes: dict[str, NDArray[Any]], label: int, model: Any) -> None:

@@ -113,7 +113,7 @@ class LabelModels:
         require_model_memory(len(is_positive), 1, X.shape[1], "Fit fewer labels at a time.")
         dtype = np.float32 if has_low_precision(X) else np.float64
         self.coef = np.zeros((len(is_positive), X.shape[1]), dtype, "F")
-        self.intercept = np.where(is_positive, -1, 1).astype(dtype) * ABSENT_CLASS_LOGIT
+        self.intercept = (np.where(is_positive, -1, 1) * ABSENT_CLASS_LOGIT).astype(dtype)
         self.spec = estimator._create_base_spec()
         if self.spec.prior_coef is not None:
             validate_prior_rows(self.spec.prior_coef, len(self.coef))

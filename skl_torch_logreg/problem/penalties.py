@@ -36,26 +36,24 @@ class ParameterBroadcaster:
 def compute_column_penalties(spec: ModelSpecification, layout: Layout) -> NDArray[Any]:
     """The ridge and lasso strengths at alpha = 1, for each column of X and then any intercept."""
     strengths = np.empty((2, layout.feature_count + spec.fit_intercept))
-    strengths[0] = 1 - spec.l1_ratio
-    strengths[1] = spec.l1_ratio
-    if spec.penalty_factor is not None:
-        strengths[:, : layout.feature_count] *= spec.penalty_factor
-    strengths[1, : layout.feature_count] *= _compute_group_weights(spec)
-    if spec.fit_intercept:
-        strengths[:, -1] *= _get_intercept_factors(spec)
+    for row, (feature_values, intercept_value) in zip(strengths, _get_strengths(spec), strict=True):
+        row[: layout.feature_count] = feature_values
+        row[layout.feature_count :] = intercept_value
     return strengths
 
 
-def _compute_group_weights(spec: ModelSpecification) -> NDArray[Any] | float:
-    """For each feature, the square root of the number of columns in its group."""
-    groups = spec.feature_groups
-    return 1.0 if groups is None or not spec.has_groups else np.sqrt(np.bincount(groups))[groups]
+def _get_strengths(spec: ModelSpecification) -> tuple[tuple[Any, float], tuple[Any, float]]:
+    """For the ridge and the lasso at alpha = 1, the features' strengths and the intercept's.
 
-
-def _get_intercept_factors(spec: ModelSpecification) -> tuple[float, float]:
-    """Return the ridge and lasso factors. liblinear penalises `intercept / intercept_scaling`."""
-    factor = 0.0 if spec.intercept_scaling is None else 1 / spec.intercept_scaling
-    return factor**2, factor
+    liblinear penalises `intercept / intercept_scaling`.
+    """
+    factors = 1.0 if spec.penalty_factor is None else spec.penalty_factor
+    scale = 0.0 if spec.intercept_scaling is None else 1 / spec.intercept_scaling
+    ridge, lasso = 1.0 - spec.l1_ratio, float(spec.l1_ratio)
+    lasso_strengths = lasso * factors
+    if (groups := spec.feature_groups) is not None and spec.has_groups:
+        lasso_strengths = lasso_strengths * np.sqrt(np.bincount(groups))[groups]
+    return (ridge * factors, ridge * scale**2), (lasso_strengths, lasso * scale)
 
 
 def create_penalty(
@@ -66,19 +64,15 @@ def create_penalty(
 ) -> Penalty:
     """With a `prior`, the penalty and its bounds apply to the differences from it."""
     strength = spec.alpha / weight_unit
-    penalty_factor = 1.0 if spec.penalty_factor is None else spec.penalty_factor
-    intercept_ridge, intercept_lasso = _get_intercept_factors(spec)
-    ridge, lasso = strength * (1 - spec.l1_ratio), strength * spec.l1_ratio
-    penalty = Penalty(per_parameter(ridge * penalty_factor, ridge * intercept_ridge))
-    if lasso > 0 and (np.any(penalty_factor) or intercept_lasso):
-        penalty.lasso = per_parameter(
-            lasso * penalty_factor * _compute_group_weights(spec), lasso * intercept_lasso
-        )
+    ridge, lasso = ((strength * coef, strength * bias) for coef, bias in _get_strengths(spec))
+    penalty = Penalty(per_parameter(*ridge))
+    if any(map(np.any, lasso)):
+        penalty.lasso = per_parameter(*lasso)
     if spec.bounds is not None:
         lower, upper = spec.bounds
         if per_parameter.layout.output_count > 1:
             # A softmax shift satisfies these bounds without changing the objective.
-            is_redundant = (strength * penalty_factor == 0) & np.isinf(upper - lower)
+            is_redundant = (ridge[0] + lasso[0] == 0) & np.isinf(upper - lower)
             lower, upper = (
                 np.where(is_redundant, -np.inf, lower),
                 np.where(is_redundant, np.inf, upper),

@@ -73,7 +73,8 @@ class Stack:
             arguments.append(read_argument(value, name))
             if has_problem_axis:
                 counts = counts | {name: _get_shape(value)[0]}
-        stack = cls(*arguments, read_problem_count(counts))  # type: ignore[call-arg]
+        X, y, weights = arguments
+        stack = cls(X, y, weights, read_problem_count(counts))
         for index in range(stack.count if stack.has_lists else 1):
             _validate_shapes(index, *stack.get_problem(index))
         return stack

@@ -66,7 +66,7 @@ class TrainingSet:
         dataset, kept_columns = (
             (dataset, None) if keeps_columns else dataset.drop_empty_columns(layout.output_count)
         )
-        self.solver_dataset, self._kept_columns = dataset, kept_columns  # without the empty columns
+        self._kept_columns = kept_columns
         self.columns = (
             None if kept_columns is None else torch.from_numpy(kept_columns).to(self.device)
         )

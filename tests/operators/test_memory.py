@@ -111,33 +111,26 @@ def test_row_shards_are_not_concatenated(tmp_path):
     assert max(errors) < 1e-3
 
 
-def test_oversized_problems_are_rejected_under_a_memory_limit(tmp_path):
+def test_oversized_problems_are_rejected_before_allocation(tmp_path):
     code = """
-    X = sp.random_array((30_000, 200_000), density=1e-4, format="csr", random_state=rng)
-    limit_memory(1e9)
-    for y in (np.arange(30_000) % 500, np.arange(30_000)):
-        try:
-            Classifier().fit(X, y)
-        except ValueError as error:
-            print(error)
-    """
-    too_large_error, id_column_error = run_script(code, tmp_path).splitlines()
-    assert "500 classes and 200,000 features" in too_large_error
-    assert "ID column" in id_column_error
-
-
-def test_too_many_classes_or_columns_are_rejected_before_allocation(tmp_path):
-    code = """
+    sparse = sp.random_array((30_000, 200_000), density=1e-4, format="csr", random_state=rng)
     wide = sp.csr_array((np.ones(4), np.arange(4), np.arange(5)), (4, 2**30))
     Classifier().fit(np.eye(4), [0, 1, 0, 1])  # load the libraries
     limit_memory(7e8)
-    for X, y in ((rng.normal(size=(100_000, 5)), np.arange(100_000) % 3000), (wide, [0, 1, 0, 1])):
+    for X, y in (
+        (sparse, np.arange(30_000) % 500),
+        (sparse, np.arange(30_000)),
+        (rng.normal(size=(100_000, 5)), np.arange(100_000) % 3000),
+        (wide, [0, 1, 0, 1]),
+    ):
         try:
             Classifier().fit(X, y)
         except ValueError as error:
             print(error)
     """
-    classes_error, columns_error = run_script(code, tmp_path).splitlines()
+    model_error, id_error, classes_error, columns_error = run_script(code, tmp_path).splitlines()
+    assert "500 classes and 200,000 features" in model_error
+    assert "ID column" in id_error
     assert "3,000 classes and 5 features needs" in classes_error
     assert "1,073,741,824 features needs" in columns_error
 
