@@ -65,7 +65,7 @@ def build_summary(
         sample_weight = select_rows(sample_weight, subpopulation, "sample_weight")
     validate_steps(transformers, X, y)
     features = transform_features(transformers, X, estimator._get_columns())
-    dataset = read_training_dataset(estimator, features, y, sample_weight)
+    dataset = read_training_dataset(estimator, features, y, sample_weight, "summarize")
     lineage = Lineage(transformers, get_input_names(X, transformers), estimator._get_columns())
     validate_categories(X, lineage)
     sampling = SamplingDesign.read(dataset, subpopulation, **design_options)
@@ -94,7 +94,9 @@ def _summarize_fit(
     terms = create_terms(fit, [feature.name for feature in lineage.features], order)
     identification = identify_parameters(fit, terms.contrasts)
     constant_combination = find_constant_combination(fit)
-    parameter_covariance = compute_parameter_covariance(fit, identification, sampling)
+    parameter_covariance = compute_parameter_covariance(
+        fit, fit.data.layout, [identification], sampling, identification.rank
+    )
     covariance = parameter_covariance.apply_contrasts(terms.contrasts)
     missing_std_errs = _find_missing_std_errs(fit, identification, terms, covariance)
     lr_test_restriction = request_validation.find_lr_test_restriction(

@@ -5,7 +5,6 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
-import torch
 from scipy.special import softmax
 
 from ..model.fit import Fit
@@ -29,7 +28,7 @@ def compute_dispersion(
     if residual_df == 0:
         return math.nan, 0.0
     trials = np.ones(dataset.shape[0]) if dataset.weights is None else dataset.weights
-    logits = torch.cat(fit.likelihood.logits).numpy()
+    logits = fit.likelihood.logits.numpy()
     if fit.family == "binary":
         logits = np.insert(logits, 0, 0.0, axis=1)
     has_trials = trials > 0

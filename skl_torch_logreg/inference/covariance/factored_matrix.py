@@ -73,19 +73,12 @@ class Covariance:
     single_cluster_directions: NDArray[Any]  # their variance is absent from a sandwich
     residual_df: float = math.inf
 
-    @classmethod
-    def from_sandwich(
-        cls,
-        bread: NDArray[Any],
-        meat: NDArray[Any],
-        null_space: NDArray[Any],
-        single_cluster_directions: NDArray[Any],
-    ) -> Self:
-        """`bread @ meat @ bread.T`."""
-        eigenvalues, eigenvectors = np.linalg.eigh(meat)
+    def with_sandwich(self, root: NDArray[Any], meat: NDArray[Any]) -> Self:
+        """Replace the matrix by `bread @ meat @ bread`, where `bread` is `root @ root.T`."""
+        eigenvalues, eigenvectors = np.linalg.eigh(root.T @ meat @ root)
         is_nonzero = abs(eigenvalues) > _MIN_RELATIVE_EIGENVALUE * abs(eigenvalues).max(initial=0)
-        root = bread @ (eigenvectors[:, is_nonzero] * np.sqrt(abs(eigenvalues[is_nonzero])))
-        return cls(root, np.sign(eigenvalues[is_nonzero]), null_space, single_cluster_directions)
+        root = root @ (eigenvectors[:, is_nonzero] * np.sqrt(abs(eigenvalues[is_nonzero])))
+        return replace(self, root=root, signs=np.sign(eigenvalues[is_nonzero]))
 
     def map(self, linear_map: Callable[[NDArray[Any]], NDArray[Any]]) -> Self:
         """The covariance of a linear function of the estimates."""

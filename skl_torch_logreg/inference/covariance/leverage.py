@@ -22,31 +22,22 @@ def compute_jackknife_residuals(
     With one logit that is r / (1 - h), for a leverage h. With several, h is a small matrix.
     """
     likelihood = identification.likelihood
+    shard = likelihood.shard
     root = torch.from_numpy(identification.inverse.root)
     residuals = likelihood.compute_residuals()
-    frequencies = sampling.frequencies
-    row_offset = 0
-    logit_count = residuals.shape[1]
-    block_row_count = max(MAX_SCRATCH_ENTRIES // (logit_count * max(root.shape[1], logit_count)), 1)
-    for block, logits in zip(likelihood.blocks, likelihood.logits, strict=True):
-        for part in split_range(len(logits), block_row_count):
-            covariances = compute_logit_covariances(
-                block.design.select_rows(part), block.layout, root
+    unit_loss = shard.loss.with_weights(torch.from_numpy(sampling.compute_unit_fractions()))
+    row_count, logit_count = residuals.shape
+    entries_per_row = max(logit_count * root.shape[1], logit_count**2, shard.design.shape[1])
+    for rows in split_range(row_count, MAX_SCRATCH_ENTRIES // entries_per_row):
+        covariances = compute_logit_covariances(shard.design.select_rows(rows), shard.layout, root)
+        curvature = unit_loss.select_rows(rows).compute_curvature(likelihood.logits[rows])
+        complement = np.eye(logit_count) - compute_hat_matrices(curvature, covariances).numpy()
+        if (determinants := np.linalg.det(complement)).min() < _SINGULARITY_TOLERANCE:
+            raise ValueError(
+                f"cov_type='HC3' is undefined, since row {rows.start + determinants.argmin()} "
+                "alone determines a coefficient. Merge its level with another, or use 'HC1'."
             )
-            curvature = block.loss.select_rows(part).compute_curvature(logits[part])
-            leverages = compute_hat_matrices(curvature, covariances).numpy()
-            rows = slice(row_offset, row_offset + len(leverages))
-            row_offset = rows.stop
-            if frequencies is not None:
-                divisors = np.where(frequencies[rows] > 0, frequencies[rows], np.inf)
-                leverages /= divisors[:, None, None]
-            complement = np.eye(logit_count) - leverages
-            if (determinants := np.linalg.det(complement)).min() < _SINGULARITY_TOLERANCE:
-                raise ValueError(
-                    f"cov_type='HC3' is undefined, since row {rows.start + determinants.argmin()} "
-                    "alone determines a coefficient. Merge its level with another, or use 'HC1'."
-                )
-            residuals[rows] = np.linalg.solve(complement, residuals[rows, :, None])[..., 0]
+        residuals[rows] = np.linalg.solve(complement, residuals[rows, :, None])[..., 0]
     return residuals
 
 
@@ -60,17 +51,12 @@ def find_single_cluster_directions(
     partitions = [clusters.codes[sampling.subpopulation] for clusters in sampling.clusterings]
     if not partitions and sampling.dataset.proportions is not None:
         partitions = [np.arange(sampling.dataset.shape[0])]
-    root = identification.inverse.root
-    return np.hstack(
-        [
-            root[:, :0],
-            *(root @ _find_partition_directions(identification, codes) for codes in partitions),
-        ]
-    )
+    directions = [_find_partition_directions(identification, codes) for codes in partitions]
+    return np.hstack([identification.inverse.root[:, :0], *directions])
 
 
 def _find_partition_directions(identification: Identification, codes: NDArray[Any]) -> NDArray[Any]:
-    """Find the single-cluster directions of the partition `codes`, in whitened coordinates.
+    """Find the single-cluster directions of the partition `codes`.
 
     Multiply each cluster's logits by a random number t. Exactly those directions stay in the span
     of the model. With I(t) the information under weights t, whitened so that I(1) is the identity,
@@ -87,4 +73,4 @@ def _find_partition_directions(identification: Identification, codes: NDArray[An
         )
         residual_information += second_moment - first_moment @ first_moment
     eigenvalues, eigenvectors = np.linalg.eigh(residual_information)
-    return eigenvectors[:, eigenvalues < _SINGULARITY_TOLERANCE]
+    return root @ eigenvectors[:, eigenvalues < _SINGULARITY_TOLERANCE]

@@ -121,20 +121,24 @@ class SamplingDesign:
         return self.is_robust and not self.is_survey and _lacks_trials(self.dataset)
 
     @property
-    def frequencies(self) -> NDArray[Any] | None:
-        """The number of independent units in each row, or None if every row is one unit.
+    def unit_counts(self) -> NDArray[Any]:
+        """The number of independent units in each row.
 
         A row of proportions is one unit, regardless of its number of trials.
         """
+        weights = self.dataset.weights
+        if weights is None:
+            return np.ones(self.dataset.shape[0])
         is_one_unit = self.is_survey or self.dataset.proportions is not None
-        return None if is_one_unit else self.dataset.weights
+        return np.sign(weights) if is_one_unit else weights
 
     @property
     def unit_count(self) -> float:
-        weights = self.dataset.weights
-        if weights is None:
-            return self.dataset.shape[0]
-        return float(np.count_nonzero(weights) if self.frequencies is None else weights.sum())
+        return float(self.unit_counts.sum())
+
+    def compute_unit_fractions(self) -> NDArray[Any]:
+        """The fraction of each row's weight that one unit has, or 0 for a row without weight."""
+        return 1 / np.where(self.unit_counts > 0, self.unit_counts, np.inf)
 
     def compute_residual_df(self, equation_param_count: int) -> float:
         """The degrees of freedom of a survey's t distribution, as in R's svyglm and svyolr."""

@@ -27,9 +27,9 @@ class RowGradients:
         )
         self._block_row_count = max(int(MAX_SCRATCH_ENTRIES / max(entries_per_row, 1)), 1)
 
-    def compute_scatter(self, codes: NDArray[Any], row_scales: Any = 1.0) -> NDArray[Any]:
+    def compute_scatter(self, codes: NDArray[Any], row_scales: NDArray[Any]) -> NDArray[Any]:
         """Sum t t' over the groups `codes`, where t sums a group's gradients times `row_scales`."""
-        residuals = self._residuals * np.reshape(row_scales, (-1, 1))
+        residuals = self._residuals * row_scales[:, None]
         order = np.argsort(codes, kind="stable")
         param_count = self._layout.size
         block_starts = np.searchsorted(codes[order], codes[order[:: self._block_row_count]])
@@ -57,7 +57,6 @@ class RowGradients:
         layout = self._layout
         residuals = residuals[rows]
         design = self._design.select_rows(torch.from_numpy(rows))
-        is_sparse = isinstance(design, SparseDesign)
         X = (
             design.matrix
             if isinstance(design, SparseDesign)
@@ -71,7 +70,7 @@ class RowGradients:
         output_residuals = layout.sum_per_output(torch.from_numpy(residuals)).numpy()
         parts = [create_sum_matrix(column) @ X for column in output_residuals.T]
         intercepts = create_sum_matrix(np.ones(len(rows))) @ residuals[:, : layout.intercept_count]
-        if is_sparse:
+        if sparse.issparse(X):
             return sparse.hstack((*parts, sparse.csr_array(intercepts)), format="csr")
         return np.hstack((*parts, intercepts))
 
@@ -99,16 +98,11 @@ def compute_meat(
             gradients, Grouping(row_indices, row_indices), sampling
         )
     # A weight of k represents k rows, each with 1 / k of the gradient.
-    frequencies = sampling.frequencies
-    row_scales = (
-        1.0 if frequencies is None else np.where(frequencies > 0, frequencies, np.inf) ** -0.5
-    )
-    correction = (
-        sampling.unit_count / _count_residual_units(sampling, param_count)
-        if cov_type == "HC1"
-        else 1
-    )
-    return gradients.compute_scatter(np.arange(sampling.dataset.shape[0]), row_scales) * correction
+    row_scales = np.sqrt(sampling.compute_unit_fractions())
+    scatter = gradients.compute_scatter(np.arange(len(row_scales)), row_scales)
+    if cov_type == "HC1":
+        scatter *= sampling.unit_count / _count_residual_units(sampling, param_count)
+    return scatter
 
 
 def _count_residual_units(sampling: SamplingDesign, param_count: int) -> float:

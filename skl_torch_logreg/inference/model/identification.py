@@ -9,7 +9,9 @@ from scipy.sparse import csr_array
 
 from ...estimators.base import STOCHASTIC_SOLVERS
 from ...objective.errors import OutOfRangeError
+from ...objective.penalty import Penalty
 from ...solvers.generalized_inverse import GeneralizedInverse
+from ...solvers.objective import Objective
 from .fit import Fit
 from .likelihood import Likelihood
 
@@ -53,10 +55,9 @@ def identify_parameters(fit: Fit, contrasts: csr_array) -> Identification:
     if saturated is None and not inverse.find_undetermined(contrasts).any():
         return Identification(likelihood, inverse, inverse, is_at_bound)
     # The null model saturates no row, so only collinearity makes its information singular.
-    null_model_inverse = GeneralizedInverse(
-        _compute_information(fit, Likelihood.from_params(fit.data, fit.compute_null_params())),
-        is_free,
-    )
+    null_params = Objective(fit.data, Penalty(fit.objective.penalty.ridge)).compute_null_params()
+    null_likelihood = Likelihood.from_params(fit.data.shard, null_params)
+    null_model_inverse = GeneralizedInverse(_compute_information(fit, null_likelihood), is_free)
     validate_optimum(fit, null_model_inverse.estimate_gap(gradient))
     if saturated is not None:
         likelihood, inverse = _saturate_separated_rows(fit, saturated, null_model_inverse, is_free)
@@ -70,7 +71,9 @@ def _find_binding_bounds(fit: Fit, curvatures: NDArray[Any]) -> NDArray[Any]:
         return np.zeros_like(fit.is_free)
     params = fit.params.numpy()
     gradient = fit.state.gradient.numpy()
-    descent_bounds = np.where(gradient > 0, bounds[0].numpy(), bounds[1].numpy())
+    descent_bounds = (
+        np.where(gradient > 0, bounds[0].numpy(), bounds[1].numpy()) + fit.prior.numpy()
+    )
     is_binding = fit.weight_unit * gradient**2 > 2 * _MIN_BINDING_GAP * curvatures
     # A float32 model stores a bound only to float32 precision.
     return fit.is_free & is_binding & np.isclose(params, descent_bounds, rtol=1e-6, atol=0)
@@ -80,13 +83,12 @@ def _saturate_separated_rows(
     fit: Fit, likelihood: Likelihood, null_model_inverse: GeneralizedInverse, is_free: NDArray[Any]
 ) -> tuple[Likelihood, GeneralizedInverse]:
     """Saturate the logits of perfectly predicted rows until the others have a finite optimum."""
-    ridge_gradient = fit.ridge * (fit.params.numpy() - fit.prior)
+    ridge_gradient = fit.ridge * fit.state.params.numpy()
     for _ in range(_MAX_SATURATION_ROUNDS):
         min_diagonal = _MIN_RELATIVE_INFORMATION * null_model_inverse.diagonal
         inverse = GeneralizedInverse(_compute_information(fit, likelihood, min_diagonal), is_free)
-        saturated = likelihood.saturate_diverging_logits(
-            inverse.solve(-likelihood.compute_loss_and_gradient()[1] - ridge_gradient)
-        )
+        _, gradient = likelihood.compute_loss_and_gradient(np.zeros_like(ridge_gradient))
+        saturated = likelihood.saturate_diverging_logits(inverse.solve(-gradient - ridge_gradient))
         if saturated is None:
             return likelihood, inverse
         likelihood = saturated

@@ -1,5 +1,6 @@
 """The likelihood near the fitted model, as a function of each row's logits."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
@@ -8,9 +9,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from ...objective.losses import SATURATING_LOGIT
-from ...operators.data import LocalData
 from ...operators.hessian import assemble_hessian
-from ...operators.shard import Block
+from ...operators.shard import Block, Shard
 from ...operators.tensors import sum_results
 
 # A Newton step changes a separated logit by at least 1, and the others by about 0.
@@ -22,48 +22,38 @@ _MAX_DIVERGENT_RESIDUAL = 0.1  # per unit of sample weight
 class Likelihood:
     """Stores logits instead of parameters, because separation makes some logits infinite."""
 
-    blocks: list[Block]
-    logits: list[Tensor]
-    has_diverged: list[Tensor]  # a mask of the saturated logits
+    shard: Shard
+    logits: Tensor  # (row_count, logit_count)
+    has_diverged: Tensor  # a mask of the saturated logits
 
     @classmethod
-    def from_params(cls, data: LocalData, params: Tensor) -> Self:
-        blocks = data.shard.blocks
-        logits = [block.forward(block.design, params) for block in blocks]
-        return cls(blocks, logits, [torch.zeros_like(part, dtype=torch.bool) for part in logits])
+    def from_params(cls, shard: Shard, params: Tensor) -> Self:
+        """The offsets of `shard` are ignored, so `params` must include any prior."""
+        logits = torch.cat([block.forward(block.design, params) for block in shard.blocks])
+        return cls(shard, logits, torch.zeros_like(logits, dtype=torch.bool))
 
-    def apply_step(self, step: NDArray[Any]) -> Self:
-        changes = (block.forward(block.design, torch.from_numpy(step)) for block in self.blocks)
-        return replace(
-            self,
-            logits=[
-                change.add_(logits) for change, logits in zip(changes, self.logits, strict=True)
-            ],
-        )
+    def iterate_blocks(self) -> Iterator[tuple[Block, Tensor]]:
+        """Pair each block of rows with its logits."""
+        row_counts = [block.design.shape[0] for block in self.shard.blocks]
+        return zip(self.shard.blocks, self.logits.split_with_sizes(row_counts), strict=True)
 
     def with_weights(self, multipliers: NDArray[Any]) -> Self:
-        parts = torch.from_numpy(multipliers).split([len(logits) for logits in self.logits])
-        pairs = zip(self.blocks, parts, strict=True)
-        return replace(
-            self,
-            blocks=[replace(block, loss=block.loss.with_weights(part)) for block, part in pairs],
-        )
+        loss = self.shard.loss.with_weights(torch.from_numpy(multipliers))
+        return replace(self, shard=replace(self.shard, loss=loss))
 
     def compute_residuals(self) -> NDArray[Any]:
         """The derivative of each row's weighted loss with respect to its logits."""
-        pairs = zip(self.blocks, self.logits, strict=True)
-        return torch.cat(
-            [block.loss.compute_value_and_residual(logits)[1] for block, logits in pairs]
-        ).numpy()
+        return self.shard.loss.compute_value_and_residual(self.logits)[1].numpy()
 
     def compute_loss(self) -> float:
-        pairs = zip(self.blocks, self.logits, strict=True)
-        return sum(
-            block.loss.compute_value_and_residual(logits)[0].item() for block, logits in pairs
-        )
+        return self.shard.loss.compute_value_and_residual(self.logits)[0].item()
 
-    def compute_loss_and_gradient(self) -> tuple[float, NDArray[Any]]:
-        loss, gradient = sum_results(map(_compute_loss_and_gradient, self.blocks, self.logits))
+    def compute_loss_and_gradient(self, step: NDArray[Any]) -> tuple[float, NDArray[Any]]:
+        """Evaluate both at the parameters plus `step`."""
+        loss, gradient = sum_results(
+            _evaluate_block(block, logits, torch.from_numpy(step))
+            for block, logits in self.iterate_blocks()
+        )
         return loss.item(), gradient.numpy()
 
     def compute_information(self) -> NDArray[Any]:
@@ -71,7 +61,7 @@ class Likelihood:
             assemble_hessian(
                 block.design, block.loss.compute_curvature(logits), block.layout, logits.dtype
             )
-            for block, logits in zip(self.blocks, self.logits, strict=True)
+            for block, logits in self.iterate_blocks()
         ).numpy()
 
     def saturate_diverging_logits(self, newton_step: NDArray[Any]) -> Self | None:
@@ -81,30 +71,20 @@ class Likelihood:
         sum to zero on every column, which proves that a finite optimum exists.
         """
         step = torch.from_numpy(newton_step)
-        divergence_signs = [
-            # Softmax residuals stay slightly above zero, so exclude the saturated logits.
-            _compute_divergence_signs(block, logits, step).masked_fill(has_diverged, 0)
-            for block, logits, has_diverged in zip(
-                self.blocks, self.logits, self.has_diverged, strict=True
-            )
-        ]
-        if not any(part.any() for part in divergence_signs):
-            return None
-        return replace(
-            self,
-            logits=[
-                logits + SATURATING_LOGIT * signs
-                for logits, signs in zip(self.logits, divergence_signs, strict=True)
-            ],
-            has_diverged=[
-                mask | signs.bool()
-                for mask, signs in zip(self.has_diverged, divergence_signs, strict=True)
-            ],
+        signs = torch.cat(
+            [_compute_divergence_signs(*pair, step) for pair in self.iterate_blocks()]
         )
+        # Softmax residuals stay slightly above zero, so exclude the saturated logits.
+        signs.masked_fill_(self.has_diverged, 0)
+        if not signs.any():
+            return None
+        logits = self.logits + SATURATING_LOGIT * signs
+        return replace(self, logits=logits, has_diverged=self.has_diverged | signs.bool())
 
 
-def _compute_loss_and_gradient(block: Block, logits: Tensor) -> tuple[Tensor, Tensor]:
-    loss, residual = block.loss.compute_value_and_residual(logits)
+def _evaluate_block(block: Block, logits: Tensor, step: Tensor) -> tuple[Tensor, Tensor]:
+    shifted_logits = block.forward(block.design, step).add_(logits)
+    loss, residual = block.loss.compute_value_and_residual(shifted_logits)
     return loss, block.backward(block.design, residual)
 
 

@@ -18,11 +18,9 @@ from ...objective.tolerance import Tolerance
 from ...operators.shard import Shard
 from ...solvers.driver import Solver
 from ...solvers.objective import Objective
-from ..covariance.estimation import compute_sandwich_residuals
+from ..covariance.estimation import compute_parameter_covariance
 from ..covariance.factored_matrix import NO_TEST, Covariance, HypothesisTest, compute_type_2_tests
-from ..covariance.leverage import find_single_cluster_directions
 from ..covariance.sampling_design import SamplingDesign
-from ..covariance.sandwich import RowGradients, compute_meat
 from ..model.fit import Fit
 from ..model.identification import Identification, identify_parameters
 
@@ -59,15 +57,16 @@ def compute_brant_tests(
         differences = covariance.map(lambda part: part[indices] - part[indices - 1])
         return differences.compute_wald_test(params[indices] - params[indices - 1])
 
+    layout = Layout(feature_count, threshold_count, threshold_count)
+    contrasts = eye_array(feature_count + 1, format="csr")
     try:
-        identifications = [
-            identify_parameters(binary_fit, eye_array(feature_count + 1, format="csr"))
-            for binary_fit in binary_fits
-        ]
+        models = [identify_parameters(binary_fit, contrasts) for binary_fit in binary_fits]
+        covariance = compute_parameter_covariance(fit, layout, models, sampling, param_count)
+        root = covariance.root
         for sorts_logits in (False,) if sampling.is_robust else (False, True):
-            covariance = _compute_joint_covariance(
-                fit, identifications, sampling, param_count, sorts_logits
-            )
+            if not sampling.is_robust:
+                scatter = _compute_expected_scatter(models, sorts_logits)
+                covariance = covariance.with_sandwich(root, scatter * fit.weight_unit)
             if (overall := test_equal_slopes(covariance, range(feature_count))) is not NO_TEST:
                 break
     except ValueError as error:
@@ -98,64 +97,23 @@ def _fit_binary_model(fit: Fit, threshold_index: int) -> Fit:
     return fit.with_objective(objective, solver.state.params)
 
 
-def _compute_joint_covariance(
-    fit: Fit,
-    identifications: list[Identification],
-    sampling: SamplingDesign,
-    param_count: int,
-    sorts_logits: bool,
-) -> Covariance:
-    """The covariance of all the binary models, ordered by feature and then by threshold."""
-    root = _interleave_blocks([item.inverse.root for item in identifications])
-    scale = fit.weight_unit**-0.5
-    if sampling.is_robust:
-        layout = Layout(fit.data.layout.feature_count, len(identifications), len(identifications))
-        residuals = np.hstack(
-            [compute_sandwich_residuals(item, sampling) for item in identifications]
-        )
-        gradients = RowGradients(fit.data.shard.design, layout, residuals)
-        scatter = compute_meat(gradients, sampling, param_count)
-        single_cluster_directions = _interleave_blocks(
-            [find_single_cluster_directions(item, sampling) for item in identifications]
-        )
-    else:
-        scatter = _compute_expected_scatter(identifications, sorts_logits) / fit.weight_unit
-        single_cluster_directions = root[:, :0]
-    null_space = _interleave_blocks([item.null_space for item in identifications])
-    covariance = Covariance.from_sandwich(
-        root, root.T @ scatter @ root, null_space * scale, single_cluster_directions * scale
-    )
-    residual_df = sampling.compute_residual_df(fit.count_equation_params(param_count))
-    return replace(covariance, residual_df=residual_df)
-
-
-def _compute_expected_scatter(
-    identifications: list[Identification], sorts_logits: bool
-) -> NDArray[Any]:
+def _compute_expected_scatter(models: list[Identification], sorts_logits: bool) -> NDArray[Any]:
     """The model-based covariance of the binary models' gradients.
 
     For thresholds j <= k, the events y > j and y > k have the covariance P(y <= j) P(y > k). The
     logits of separate fits can cross, which can give Brant's matrix negative variances.
     `sorts_logits` prevents that by sorting each row's pair of logits.
     """
-    blocks = identifications[0].likelihood.blocks
-    threshold_count = len(identifications)
-    scatter = np.zeros((blocks[0].layout.size * threshold_count,) * 2)
-    logits = [identification.likelihood.logits for identification in identifications]
+    shard = models[0].likelihood.shard
+    threshold_count = len(models)
+    scatter = np.zeros((shard.layout.size * threshold_count,) * 2)
     for j, k in combinations_with_replacement(range(threshold_count), 2):
-        rows = slice(j, None, threshold_count)
-        columns = slice(k, None, threshold_count)
-        for block, logits_j, logits_k in zip(blocks, logits[j], logits[k], strict=True):
-            upper_logits = logits_j.maximum(logits_k) if sorts_logits else logits_j
-            lower_logits = logits_j.minimum(logits_k) if sorts_logits else logits_k
-            covariances = (-upper_logits).sigmoid() * lower_logits.sigmoid()
-            weights = block.loss.apply_sample_weight(covariances)
-            scatter[rows, columns] += block.design.compute_grams(weights)[0].numpy()
-        scatter[columns, rows] = scatter[rows, columns]
+        logits_j = models[j].likelihood.logits
+        logits_k = models[k].likelihood.logits
+        upper_logits = logits_j.maximum(logits_k) if sorts_logits else logits_j
+        lower_logits = logits_j.minimum(logits_k) if sorts_logits else logits_k
+        weights = shard.loss.apply_sample_weight((-upper_logits).sigmoid() * lower_logits.sigmoid())
+        gram = shard.design.compute_grams(weights)[0].numpy()
+        scatter[j::threshold_count, k::threshold_count] = gram
+        scatter[k::threshold_count, j::threshold_count] = gram
     return scatter
-
-
-def _interleave_blocks(matrices: list[NDArray[Any]]) -> NDArray[Any]:
-    """The block-diagonal matrix of `matrices`, with the blocks' rows interleaved."""
-    identity = np.eye(len(matrices))
-    return np.hstack([np.kron(matrix, identity[:, [k]]) for k, matrix in enumerate(matrices)])

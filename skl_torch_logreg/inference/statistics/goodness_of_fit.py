@@ -8,13 +8,11 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from scipy.special import chdtrc, entr, gammaln
-from torch import Tensor
 from torch.nn.functional import pad
 
 from ...metrics import concordance, ks_statistic
 from ...objective.penalty import Penalty
 from ...objective.tolerance import Tolerance
-from ...operators.shard import Block
 from ...problem.dataset import LocalDataset
 from ...solvers.driver import Solver
 from ...solvers.factorization import MIN_PIVOT
@@ -94,7 +92,7 @@ def compute_ranking_statistics(fit: Fit) -> dict[str, Any]:
     if len(fit.dataset.classes) != 2 or not fit.dataset.compute_class_totals().all():
         return {}
     is_event = (fit.data.shard.loss.labels == 1).numpy()
-    logits = torch.cat(fit.likelihood.logits)[:, 0].numpy()
+    logits = fit.likelihood.logits[:, 0].numpy()
     weights = fit.dataset.weights
     if fit.dataset.proportions is not None:  # expand each row into one weighted row for each class
         weights = (fit.dataset.proportions.T * (1.0 if weights is None else weights)).ravel()
@@ -115,31 +113,32 @@ def find_constant_combination(fit: Fit) -> NDArray[Any] | None:
     if fit.spec.fit_intercept:
         return None
     layout = fit.data.layout
-    gram = fit.data.sum_blocks(_compute_gram).numpy()
+    shard = fit.data.shard
+    weights = shard.loss.apply_sample_weight(torch.ones(shard.design.shape[0], 1).double())
+    gram = shard.design.compute_grams(weights)[0].numpy()
     is_free = fit.is_free[: layout.coef_count : layout.output_count]
     combination = GeneralizedInverse(gram[:-1, :-1], is_free).solve(gram[-1, :-1])
     unexplained_fraction = 1 - combination @ gram[-1, :-1] / gram[-1, -1]
     return combination if unexplained_fraction < MIN_PIVOT[torch.float64] else None
 
 
-def _compute_gram(block: Block) -> Tensor:
-    ones = torch.ones((block.design.shape[0], 1), dtype=torch.float64)
-    return block.design.compute_grams(block.loss.apply_sample_weight(ones))[0]
-
-
 def _compute_null_loss(fit: Fit, has_constant: bool) -> float:
     """As in R, the null model keeps the intercepts, if there are any, and the offsets."""
     offsets = torch.where(torch.from_numpy(fit.is_free), 0.0, fit.params)
     if not has_constant:
-        return Objective(fit.data, Penalty(torch.zeros_like(offsets))).evaluate(offsets).value
+        return (
+            Objective(fit.data, Penalty(torch.zeros_like(offsets)))
+            .evaluate(offsets - fit.prior)
+            .value
+        )
     if not offsets.any():
         return fit.objective.null_value
     layout = fit.data.layout
     layout = replace(layout, intercept_count=layout.intercept_count or layout.output_count)
     data = replace(fit.data, layout=layout, shard=replace(fit.data.shard, layout=layout))
+    coef = (offsets - fit.prior)[: layout.coef_count]
     lower, upper = (
-        pad(offsets[: layout.coef_count], (0, layout.intercept_count), value=sign * math.inf)
-        for sign in (-1, 1)
+        pad(coef, (0, layout.intercept_count), value=sign * math.inf) for sign in (-1, 1)
     )
     penalty = Penalty(torch.zeros_like(lower), bounds=(lower, upper))
     solver = Solver(Objective(data, penalty), _NULL_TOLERANCE)
@@ -162,4 +161,5 @@ def _compute_firth_lr_statistic(
         null_params[-1:] = intercept
     elif constant_combination is not None:
         null_params = intercept * torch.from_numpy(constant_combination)
-    return 2 * fit.weight_unit * (fit.objective.evaluate(null_params).value - fit.state.value)
+    null_value = fit.objective.evaluate(null_params - fit.prior).value
+    return 2 * fit.weight_unit * (null_value - fit.state.value)

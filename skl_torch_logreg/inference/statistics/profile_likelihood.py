@@ -138,11 +138,11 @@ class ProfileLikelihood:
         fit = self._fit
         step = self._root @ position
         if fit.spec.firth:
-            state = fit.objective.evaluate(fit.params + torch.from_numpy(step))
+            state = fit.objective.evaluate(fit.state.params + torch.from_numpy(step))
             loss = state.value
             gradient = state.gradient.numpy()
         else:
-            loss, gradient = self._likelihood.apply_step(step).compute_loss_and_gradient()
+            loss, gradient = self._likelihood.compute_loss_and_gradient(step)
         return _Point(position, fit.weight_unit * loss, fit.weight_unit * gradient @ self._root)
 
 
