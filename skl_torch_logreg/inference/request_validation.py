@@ -10,15 +10,12 @@ from .model.fit import Fit
 _BYTES_PER_ENTRY = 56  # of the covariance matrix: about seven float64 arrays of its size coexist
 
 
-def require_single_likelihood(estimator: LogisticEstimator) -> None:
+def validate_estimator(estimator: LogisticEstimator) -> None:
     if estimator._get_link() is not LogisticLink:
         raise ValueError(
             "A multilabel or one-vs-rest model is several binary models, each with a separate "
             "table. Fit and summarize one label at a time."
         )
-
-
-def require_covariance_memory(estimator: LogisticEstimator) -> None:
     coef, intercept = estimator._get_affine_parameters()
     param_count = coef.shape[0] * coef.shape[1] + len(intercept)
     subject = f"The covariance matrix of {param_count:,} parameters"
@@ -28,6 +25,8 @@ def require_covariance_memory(estimator: LogisticEstimator) -> None:
 
 
 def validate_fit(fit: Fit, sampling: SamplingDesign, ci: str) -> None:
+    if sampling.cov_type == "quasi":
+        _validate_quasi(fit, sampling, ci)
     if fit.objective.penalty.lasso is not None:
         raise ValueError(
             "An L1 or elastic-net fit has no valid standard errors, because the penalty selected "
@@ -58,10 +57,7 @@ def validate_fit(fit: Fit, sampling: SamplingDesign, ci: str) -> None:
             f"cov_type={sampling.cov_type!r} needs a maximum-likelihood fit. Refit with alpha=0 "
             "and firth=False, or use cov_type='nonrobust'."
         )
-
-
-def validate_profile(fit: Fit, sampling: SamplingDesign) -> None:
-    if fit.is_penalized or sampling.is_robust:
+    if ci == "profile" and (fit.is_penalized or sampling.is_robust):
         raise ValueError(
             "ci='profile' relies on the likelihood itself, so it cannot be combined with a "
             "penalty, a robust cov_type or sampling weights. Use ci='wald'."
@@ -80,7 +76,7 @@ def find_lr_test_restriction(fit: Fit, sampling: SamplingDesign, is_at_bound: bo
     return next((reason for reason, applies in reasons.items() if applies), None)
 
 
-def validate_quasi(fit: Fit, sampling: SamplingDesign, ci: str) -> None:
+def _validate_quasi(fit: Fit, sampling: SamplingDesign, ci: str) -> None:
     """Raise ValueError if `cov_type="quasi"` does not apply to this fit."""
     if fit.dataset.proportions is None:
         raise ValueError(

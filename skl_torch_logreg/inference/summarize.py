@@ -3,7 +3,16 @@
 from numbers import Real
 from typing import Any
 
+from ..problem.devices import CPU, isolate_torch_modes
+from ..problem.features import require_in_process
+from .covariance.sampling_design import SamplingDesign, read_subpopulation, select_rows
+from .model.fit import Fit, read_training_dataset
+from .model.terms import ClassOrder
+from .preprocessing.feature_lineage import Lineage, get_input_names, validate_categories
+from .preprocessing.pipelines import split_pipeline, transform_features, validate_steps
+from .request_validation import validate_estimator, validate_fit
 from .summary import Summary
+from .summary_builder import build_summary
 
 _OPTION_VALUES = {
     "cov_type": ("auto", "nonrobust", "HC0", "HC1", "HC3", "cluster", "quasi"),
@@ -76,18 +85,27 @@ def summarize(
         from y, or on data for which the model is not the optimum.
     """
     _validate_options(alpha, cov_type=cov_type, weight_type=weight_type, ci=ci)
-    # The builder imports slow parts of scikit-learn, which most fits never need.
-    from .summary_builder import build_summary
-
-    design_options = {
-        "cov_type": cov_type,
-        "weight_type": weight_type,
-        "groups": groups,
-        "strata": strata,
-    }
-    return build_summary(
-        model, X, y, sample_weight, subpopulation, design_options, ci, float(alpha), reference
-    )
+    transformers, estimator = split_pipeline(model)
+    validate_estimator(estimator)
+    X = require_in_process(X, "summarize")
+    if subpopulation is not None:
+        subpopulation = read_subpopulation(subpopulation)
+        X = select_rows(X, subpopulation, "X")
+        y = select_rows(y, subpopulation, "y")
+        sample_weight = select_rows(sample_weight, subpopulation, "sample_weight")
+    validate_steps(transformers, X, y)
+    features = transform_features(transformers, X, estimator._get_columns())
+    dataset = read_training_dataset(estimator, features, y, sample_weight, "summarize")
+    lineage = Lineage(transformers, get_input_names(X, transformers), estimator._get_columns())
+    validate_categories(X, lineage)
+    sampling = SamplingDesign.read(dataset, subpopulation, cov_type, weight_type, groups, strata)
+    with estimator._explain_numeric_errors(dataset), isolate_torch_modes(CPU, dataset):
+        fit = Fit(estimator, sampling.dataset, estimator._create_spec(dataset))
+        if ci == "auto":
+            ci = "profile" if fit.spec.firth else "wald"
+        validate_fit(fit, sampling, ci)
+        order = ClassOrder.resolve(fit, y, reference)
+        return build_summary(fit, sampling, lineage, order, ci, float(alpha))
 
 
 def _validate_options(alpha: Any, **options: Any) -> None:

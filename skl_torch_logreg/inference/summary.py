@@ -8,7 +8,6 @@ from .covariance.factored_matrix import HypothesisTest
 from .reporting import frame_metadata, latex, text_and_html
 from .results import hypothesis_tests
 from .results.estimates import Estimates, NamedTests
-from .results.predictor import UNIDENTIFIED_NOTE, UNSEEN_LEVEL_NOTE
 from .serialization import restore_summary, serialize_summary
 
 
@@ -174,26 +173,9 @@ class Summary(Estimates):
         interval. A row is NaN if it has a level that no training row has, or is not identified,
         and `attrs["notes"]` then gives the reason.
         """
-        pd = _import_pandas()
-        predictor = self._predictor
-        intervals, is_undetermined = predictor.compute_intervals(
-            X, self.coef, self._covariance, self.alpha
-        )
-        is_unseen = predictor.find_unseen_levels(X, len(intervals))
-        is_undetermined &= bool(self.unidentified)  # a separated probability converges to 0 or 1
-        intervals[is_undetermined | is_unseen[:, None]] = np.nan
-        index = (
-            X.index if isinstance(X, pd.DataFrame | pd.Series) else pd.RangeIndex(len(intervals))
-        )
-        if predictor.family != "binary":
-            levels = [index.to_flat_index(), predictor.classes]
-            index = pd.MultiIndex.from_product(levels, names=["row", "class"])
-        frame = pd.DataFrame(intervals.reshape(-1, 3), index, ["probability", "ci_low", "ci_high"])
-        frame = frame_metadata.label_probabilities(frame, self)
-        for mask, reason in (is_unseen, UNSEEN_LEVEL_NOTE), (is_undetermined, UNIDENTIFIED_NOTE):
-            if mask.any():
-                frame.attrs["notes"].append(f"A probability is NaN if it {reason}.")
-        return frame
+        from .effects.intervals import predict_interval  # it imports pandas
+
+        return predict_interval(self, X)
 
     def _tabulate_tests(self, tests: NamedTests) -> Any:
         index = _import_pandas().Index([name for name, _ in tests], name="term")

@@ -1,6 +1,5 @@
-"""Building a `Summary` from a fitted model and its training data."""
+"""Building a `Summary` from a validated fit."""
 
-import math
 from dataclasses import replace
 from functools import partial
 from itertools import compress
@@ -9,29 +8,21 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ..problem.devices import CPU, isolate_torch_modes
-from ..problem.features import require_in_process
-from . import request_validation
-from .covariance.dispersion import (
-    LIKELIHOOD_STATISTICS,
-    compute_dispersion,
-    compute_f_test,
-    convert_to_quasi_statistics,
-    scale_covariance,
-)
+from .covariance.dispersion import compute_f_test, scale_covariance
 from .covariance.estimation import compute_parameter_covariance
 from .covariance.factored_matrix import NO_TEST, Covariance, HypothesisTest
-from .covariance.sampling_design import SamplingDesign, read_subpopulation, select_rows
-from .model.fit import Fit, read_training_dataset
+from .covariance.sampling_design import SamplingDesign
+from .model.fit import Fit
 from .model.identification import Identification, identify_parameters
 from .model.terms import ClassOrder, Terms, create_terms
-from .preprocessing.feature_lineage import Lineage, get_input_names, validate_categories
-from .preprocessing.pipelines import split_pipeline, transform_features, validate_steps
+from .preprocessing.feature_lineage import Lineage
 from .reporting import notes
+from .request_validation import find_lr_test_restriction
+from .results.estimates import index_groups
 from .results.predictor import Predictor
 from .statistics.brant import compute_brant_tests
 from .statistics.goodness_of_fit import (
-    compute_likelihood_statistics,
+    compute_fit_statistics,
     compute_ranking_statistics,
     find_constant_combination,
 )
@@ -43,85 +34,31 @@ _FIRTH_LR_TEST_RESTRICTION = "Firth's penalty differs from one model to another"
 
 
 def build_summary(
-    model: Any,
-    X: Any,
-    y: Any,
-    sample_weight: Any,
-    subpopulation: Any,
-    design_options: dict[str, Any],
-    ci: str,
-    alpha: float,
-    reference: Any,
-) -> Summary:
-    """`design_options` holds the arguments of `summarize` that define the sampling design."""
-    transformers, estimator = split_pipeline(model)
-    request_validation.require_single_likelihood(estimator)
-    request_validation.require_covariance_memory(estimator)
-    X = require_in_process(X, "summarize")
-    if subpopulation is not None:
-        subpopulation = read_subpopulation(subpopulation)
-        X = select_rows(X, subpopulation, "X")
-        y = select_rows(y, subpopulation, "y")
-        sample_weight = select_rows(sample_weight, subpopulation, "sample_weight")
-    validate_steps(transformers, X, y)
-    features = transform_features(transformers, X, estimator._get_columns())
-    dataset = read_training_dataset(estimator, features, y, sample_weight, "summarize")
-    lineage = Lineage(transformers, get_input_names(X, transformers), estimator._get_columns())
-    validate_categories(X, lineage)
-    sampling = SamplingDesign.read(dataset, subpopulation, **design_options)
-    with estimator._explain_numeric_errors(dataset), isolate_torch_modes(CPU, dataset):
-        fit = Fit(estimator, sampling.dataset, estimator._create_spec(dataset))
-        if sampling.cov_type == "quasi":
-            request_validation.validate_quasi(fit, sampling, ci)
-        request_validation.validate_fit(fit, sampling, ci)
-        if ci == "auto":
-            ci = "profile" if fit.spec.firth else "wald"
-        if ci == "profile":
-            request_validation.validate_profile(fit, sampling)
-        order = ClassOrder.resolve(fit, y, reference)
-        return _summarize_fit(fit, sampling, transformers, lineage, ci, alpha, order)
-
-
-def _summarize_fit(
-    fit: Fit,
-    sampling: SamplingDesign,
-    transformers: list[Any],
-    lineage: Lineage,
-    ci: str,
-    alpha: float,
-    order: ClassOrder,
+    fit: Fit, sampling: SamplingDesign, lineage: Lineage, order: ClassOrder, ci: str, alpha: float
 ) -> Summary:
     terms = create_terms(fit, [feature.name for feature in lineage.features], order)
     identification = identify_parameters(fit, terms.contrasts)
     constant_combination = find_constant_combination(fit)
-    parameter_covariance = compute_parameter_covariance(
-        fit, fit.data.layout, [identification], sampling, identification.rank
+    rank = identification.rank
+    covariance = compute_parameter_covariance(
+        fit, fit.data.layout, [identification], sampling, rank
     )
-    covariance = parameter_covariance.apply_contrasts(terms.contrasts)
+    covariance = covariance.apply_contrasts(terms.contrasts)
     missing_std_errs = _find_missing_std_errs(fit, identification, terms, covariance)
-    lr_test_restriction = request_validation.find_lr_test_restriction(
+    lr_test_restriction = find_lr_test_restriction(
         fit, sampling, bool(identification.is_at_bound.any())
     )
-    statistics: dict[str, Any] = {
-        **{reason: list(compress(terms.names, mask)) for reason, mask in missing_std_errs.items()},
-        **compute_likelihood_statistics(
-            fit,
-            identification,
-            constant_combination,
-            sampling.is_survey,
-            lr_test_restriction is None,
-        ),
-        **compute_ranking_statistics(fit),
-    }
-    dispersion, deviance_df = compute_dispersion(fit, sampling, statistics["n_params"])
+    statistics = compute_fit_statistics(
+        fit, identification, sampling, constant_combination, lr_test_restriction is None
+    )
     if sampling.cov_type == "quasi":
-        covariance = scale_covariance(covariance, dispersion, deviance_df)
-        statistics |= convert_to_quasi_statistics(statistics, deviance_df)
-    elif sampling.lacks_variance:
-        statistics |= dict.fromkeys(LIKELIHOOD_STATISTICS, math.nan)
+        covariance = scale_covariance(
+            covariance, statistics["dispersion"], statistics["_deviance_df"]
+        )
     lacks_std_err = np.any([*missing_std_errs.values()], 0)
     has_lr_test = lr_test_restriction is None and not fit.spec.firth
     interactions = lineage.find_interactions()
+    feature_groups = index_groups(feature.group for feature in lineage.features)
     weights = fit.dataset.weights
     summary = Summary(
         title=notes.create_title(fit, order),
@@ -139,19 +76,17 @@ def _summarize_fit(
         reference=order.reference,
         modelled_class=order.labels[1] if fit.family == "binary" else None,
         n_observations=sampling.unit_count if sampling.is_survey else fit.n_observations,
-        dispersion=dispersion,
-        _deviance_df=deviance_df,
         _covariance=covariance,
-        _predictor=Predictor.from_fit(fit, terms, order, transformers, lineage),
+        _predictor=Predictor.from_fit(fit, terms, order, lineage),
         _sketch=ModelSketch.build(fit, identification) if has_lr_test else None,
         _is_firth=fit.spec.firth,
         _has_named_inputs=lineage.inputs[:1] != ["x0"],
         _lr_test_restriction=_FIRTH_LR_TEST_RESTRICTION if fit.spec.firth else lr_test_restriction,
-        _brant_tests=compute_brant_tests(
-            fit, sampling, identification.rank, lineage.get_groups(), interactions
-        ),
+        _brant_tests=compute_brant_tests(fit, sampling, rank, feature_groups, interactions),
         _interactions=interactions,
         _is_weighted=weights is not None and bool(weights.min() < weights.max()),
+        **{reason: list(compress(terms.names, mask)) for reason, mask in missing_std_errs.items()},
+        **compute_ranking_statistics(fit),
         **statistics,
     )
     if ci == "profile":
@@ -217,11 +152,10 @@ def _add_profile_results(summary: Summary, profile: ProfileLikelihood, terms: Te
 
 def _add_f_tests(summary: Summary, profile: ProfileLikelihood, terms: Terms) -> Summary:
     """Refit without each group of terms, and store the F tests for `term_tests`."""
-    tests = []
-    for name, test in summary._test_groups(partial(_compute_lr_test, summary, profile, terms)):
-        if test is not NO_TEST:
-            test = compute_f_test(test.statistic, test.df, summary.deviance, summary.residual_df)
-        tests.append((name, test))
+    tests = [
+        (name, compute_f_test(test.statistic, test.df, summary.deviance, summary.residual_df))
+        for name, test in summary._test_groups(partial(_compute_lr_test, summary, profile, terms))
+    ]
     return replace(summary, _profile_tests=tests)
 
 

@@ -2,7 +2,6 @@
 
 import math
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 from scipy.special import softmax
@@ -10,8 +9,6 @@ from scipy.special import softmax
 from ..model.fit import Fit
 from .factored_matrix import Covariance, HypothesisTest
 from .sampling_design import SamplingDesign
-
-LIKELIHOOD_STATISTICS = ("log_likelihood", "aic", "bic")  # they assume the binomial variance
 
 
 def compute_dispersion(
@@ -59,14 +56,3 @@ def compute_f_test(
     """
     statistic = deviance_change * residual_df / deviance if deviance > 0 else math.nan
     return HypothesisTest.from_statistic(statistic, df, residual_df)
-
-
-def convert_to_quasi_statistics(statistics: dict[str, Any], residual_df: float) -> dict[str, Any]:
-    """Return the likelihood statistics that a quasi-likelihood model replaces."""
-    overrides = dict.fromkeys(LIKELIHOOD_STATISTICS, math.nan)
-    if "lr_statistic" in statistics:
-        test = compute_f_test(
-            statistics["lr_statistic"], statistics["lr_df"], statistics["deviance"], residual_df
-        )
-        overrides.update(lr_statistic=test.statistic, lr_p_value=test.p_value)
-    return overrides

@@ -9,8 +9,6 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.special import chdtrc, fdtrc, stdtr, stdtrit
 
-from ...solvers.generalized_inverse import compute_squared_row_norms
-
 _MIN_NULL_FRACTION = 1e-8  # of a variance; above the rounding error
 _MAX_UNDERSTATED_FRACTION = 0.01  # of a variance, that a sandwich estimator may omit
 _MIN_RELATIVE_EIGENVALUE = 1e-13  # relative to the largest eigenvalue
@@ -64,7 +62,8 @@ class Covariance:
     """`root @ diag(signs) @ root.T`. Each of the three matrices has a row for each estimate.
 
     The factored form gives accurate variances even where large terms cancel, as those of the
-    intercept and a column of timestamps do.
+    intercept and a column of timestamps do. The estimates may have several axes, except in
+    `to_matrix` and in the tests.
     """
 
     root: NDArray[Any]
@@ -96,16 +95,16 @@ class Covariance:
         return (self.root * self.signs) @ self.root.T
 
     def compute_variances(self) -> NDArray[Any]:
-        return np.einsum("ij,ij,j->i", self.root, self.root, self.signs)
+        return np.einsum("...j,...j,j->...", self.root, self.root, self.signs)
 
     def find_undetermined(self) -> NDArray[Any]:
-        omitted_variances = compute_squared_row_norms(self.single_cluster_directions)
-        total_variances = compute_squared_row_norms(self.root) + omitted_variances
-        return compute_squared_row_norms(self.null_space) > _MIN_NULL_FRACTION * total_variances
+        omitted_variances = _sum_squares(self.single_cluster_directions)
+        total_variances = _sum_squares(self.root) + omitted_variances
+        return _sum_squares(self.null_space) > _MIN_NULL_FRACTION * total_variances
 
     def find_understated(self) -> NDArray[Any]:
-        omitted_variances = compute_squared_row_norms(self.single_cluster_directions)
-        return omitted_variances > _MAX_UNDERSTATED_FRACTION * compute_squared_row_norms(self.root)
+        omitted_variances = _sum_squares(self.single_cluster_directions)
+        return omitted_variances > _MAX_UNDERSTATED_FRACTION * _sum_squares(self.root)
 
     def compute_std_errs(self) -> NDArray[Any]:
         variances = self.compute_variances()
@@ -118,7 +117,7 @@ class Covariance:
         For the indicators of all a category's levels, those are the differences between levels.
         """
         parts = self.root, self.null_space, self.single_cluster_directions
-        scale = sum(map(compute_squared_row_norms, parts)) ** -0.5
+        scale = sum(map(_sum_squares, parts)) ** -0.5
         if not self.null_space.size:
             return np.diag(scale)
         singular_vectors, singular_values, _ = np.linalg.svd(self.null_space * scale[:, None])
@@ -137,19 +136,8 @@ class Covariance:
         statistic = ((basis @ estimates @ eigenvectors) ** 2 / eigenvalues).sum()
         return HypothesisTest.from_statistic(statistic, len(basis), self.residual_df)
 
-    def compute_wald_columns(
-        self, estimates: NDArray[Any], std_err: NDArray[Any], alpha: float
-    ) -> dict[str, NDArray[Any]]:
-        with np.errstate(divide="ignore", invalid="ignore"):
-            z = estimates / std_err
-        half_width = self.compute_critical_value(alpha) * std_err
-        return {
-            "std_err": std_err,
-            "z": z,
-            "p_value": 2 * stdtr(self._df, -abs(z)),
-            "ci_low": estimates - half_width,
-            "ci_high": estimates + half_width,
-        }
+    def compute_p_values(self, z: NDArray[Any]) -> NDArray[Any]:
+        return 2 * stdtr(self._df, -abs(z))
 
     def compute_critical_value(self, alpha: float) -> float:
         return float(-stdtrit(self._df, alpha / 2))
@@ -157,3 +145,7 @@ class Covariance:
     @property
     def _df(self) -> float:
         return min(self.residual_df, 1e18) or math.nan  # older SciPy rejects an infinite df
+
+
+def _sum_squares(part: NDArray[Any]) -> NDArray[Any]:
+    return np.einsum("...j,...j->...", part, part)

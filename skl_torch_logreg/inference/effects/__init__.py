@@ -1,1 +1,1 @@
-"""Marginal effects and odds ratios for raw rows. Importing the entry points imports pandas."""
+"""Intervals, marginal effects and odds ratios for raw rows. These modules import pandas."""

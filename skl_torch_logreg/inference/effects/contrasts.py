@@ -1,5 +1,6 @@
 """Odds ratios between pairs of raw rows."""
 
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -7,10 +8,11 @@ import pandas as pd
 from numpy.typing import NDArray
 from scipy import sparse
 
-from ...operators.tensors import MAX_SCRATCH_ENTRIES, split_range
+from ..preprocessing.unseen_levels import find_unseen_levels
 from ..reporting.frame_metadata import label_coefficients
-from ..results.estimates import Estimates
-from ..results.predictor import UNIDENTIFIED_NOTE, UNSEEN_LEVEL_NOTE
+from ..results.estimates import Estimates, compute_odds_ratios
+from ..results.predictor import UNIDENTIFIED_NOTE, UNSEEN_LEVEL_NOTE, apply_affine_map
+from .rows import create_row_index, map_row_blocks
 
 _NO_STD_ERR_NOTE = "no standard error: depends on a bound, or on too few clusters"
 _WALD_NOTE = "Intervals and p-values of contrasts are Wald's, unlike those of the table."
@@ -29,25 +31,24 @@ def estimate_contrast(summary: Estimates, rows: Any, reference_rows: Any) -> Any
     differences = _subtract_features(features, reference_features)
     estimates = _estimate_logits(summary, differences)
     is_unseen = np.logical_or(
-        predictor.find_unseen_levels(rows, features.shape[0]),
-        predictor.find_unseen_levels(reference_rows, reference_features.shape[0]),
+        find_unseen_levels(predictor.transformers, rows, features.shape[0]),
+        find_unseen_levels(predictor.transformers, reference_rows, reference_features.shape[0]),
     ).repeat(estimates[0].shape[1])
     log_odds_ratios, std_errs = (np.where(is_unseen, np.nan, part.ravel()) for part in estimates)
     wald_columns = summary._compute_wald_columns(log_odds_ratios, std_errs)
-    with np.errstate(over="ignore"):
-        columns = {
-            "odds_ratio": np.exp(log_odds_ratios),
-            "odds_ratio_low": np.exp(wald_columns["ci_low"]),
-            "odds_ratio_high": np.exp(wald_columns["ci_high"]),
-            "std_err": std_errs,
-            "p_value": wald_columns["p_value"],
-        }
+    columns = compute_odds_ratios(log_odds_ratios, wald_columns)
+    columns.update(std_err=std_errs, p_value=wald_columns["p_value"])
     columns["note"] = np.select(
         [is_unseen, np.isnan(log_odds_ratios), np.isnan(std_errs)],
         [UNSEEN_LEVEL_NOTE, UNIDENTIFIED_NOTE, _NO_STD_ERR_NOTE],
         "",
     )
-    index = _create_index(summary, (rows, reference_rows), differences.shape[0])
+    classes = [label for label in predictor.classes if label != summary.reference]
+    index = create_row_index(
+        [rows, reference_rows],
+        differences.shape[0],
+        classes if predictor.family == "multinomial" else None,
+    )
     frame = label_coefficients(pd.DataFrame(columns, index), summary)
     if summary.ci == "profile":
         frame.attrs["notes"][0] = _WALD_NOTE  # the first note names the method of the intervals
@@ -79,43 +80,23 @@ def _estimate_logits(summary: Estimates, differences: Any) -> tuple[NDArray[Any]
     equation_count = len(predictor.classes) - 1 if predictor.family == "multinomial" else 1
 
     def select_slopes(term_values: NDArray[Any]) -> NDArray[Any]:
-        slopes = predictor.to_coefficient_matrix(term_values)[:-1, :equation_count]
-        return slopes.reshape(len(slopes), slopes[0].size)
+        """The coefficient matrix with intercepts of zero, since they cancel in a difference."""
+        slopes = predictor.to_coefficient_matrix(term_values)[:, :equation_count].copy()
+        slopes[-1] = 0.0
+        return slopes
 
     slope_covariance = summary._covariance.map(select_slopes)
 
-    def compute_block_std_errs(block: Any) -> tuple[NDArray[Any], NDArray[Any]]:
-        estimate_count = block.shape[0] * equation_count
-        covariance = slope_covariance.map(
-            lambda part: (block @ part).reshape(estimate_count, part.shape[1] // equation_count)
-        )
+    def compute_std_errs(block: Any) -> tuple[NDArray[Any], NDArray[Any]]:
+        covariance = slope_covariance.map(partial(apply_affine_map, block))
         return covariance.compute_std_errs(), covariance.find_undetermined()
 
-    estimates = differences @ select_slopes(summary.coef)
-    block_size = max(MAX_SCRATCH_ENTRIES // (equation_count * len(summary.coef)), 1)
-    blocks = [
-        compute_block_std_errs(differences[part])
-        for part in split_range(len(estimates), block_size)
-    ]
-    std_errs, is_undetermined = (
-        np.concatenate(parts).reshape(estimates.shape) for parts in zip(*blocks, strict=True)
-    )
+    estimates = apply_affine_map(differences, select_slopes(summary.coef))
+    std_errs, is_undetermined = map_row_blocks(compute_std_errs, differences, summary)
     bounded_terms = set(summary.at_bound)
     is_at_bound = np.array([term in bounded_terms for term in summary.terms], float)
-    depends_on_bound = abs(differences) @ select_slopes(is_at_bound) != 0
+    depends_on_bound = apply_affine_map(abs(differences), select_slopes(is_at_bound)) != 0
     is_fixed = (std_errs == 0) & (estimates != 0)
     std_errs[depends_on_bound | is_fixed] = np.nan
     estimates[is_undetermined] = np.nan
     return estimates, std_errs
-
-
-def _create_index(summary: Estimates, tables: tuple[Any, Any], pair_count: int) -> Any:
-    """Return the index of the first of `tables` that has `pair_count` labelled rows."""
-    index = pd.RangeIndex(pair_count)
-    for table in reversed(tables):
-        if isinstance(table, pd.DataFrame | pd.Series) and len(table) == pair_count:
-            index = table.index
-    if summary._predictor.family != "multinomial":
-        return index
-    classes = [label for label in summary._predictor.classes if label != summary.reference]
-    return pd.MultiIndex.from_product([index.to_flat_index(), classes], names=["row", "class"])

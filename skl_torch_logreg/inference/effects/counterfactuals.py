@@ -1,7 +1,6 @@
 """The model's features as a function of one column of X, with the other columns constant."""
 
 from collections.abc import Callable
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 import narwhals.stable.v1 as narwhals
@@ -24,6 +23,7 @@ class DependentFeatures(NamedTuple):
     and a result with a single row applies to every row.
     """
 
+    column: Any  # its observed values, as a Series
     indices: NDArray[Any]
     compute: Callable[[NDArray[Any]], Any]
     is_identity: bool = False  # True if the only dependent feature is the column itself
@@ -41,17 +41,16 @@ class PipelineCounterfactuals:
         names = get_input_names(self._X, predictor.transformers)
         self._column_indices = {name: index for index, name in enumerate(names)}
 
-    def get_column(self, name: str) -> Any:
+    def find_dependent_features(self, name: str) -> DependentFeatures:
         X = self._X
         column_index = self._column_indices[name]
         if isinstance(X, np.ndarray):
-            return convert_column(pd.Series(X[:, column_index]))
-        return convert_column(X.iloc[:, column_index] if isinstance(X, pd.DataFrame) else X[name])
-
-    def find_dependent_features(self, name: str) -> DependentFeatures:
-        all_indices = np.arange(self.features.shape[1])
+            column = pd.Series(X[:, column_index])
+        else:
+            column = X.iloc[:, column_index] if isinstance(X, pd.DataFrame) else X[name]
         return DependentFeatures(
-            all_indices,
+            convert_column(column),
+            np.arange(self.features.shape[1]),
             lambda values: self._predictor.compute_features(self._replace_column(name, values)),
         )
 
@@ -82,34 +81,21 @@ class FormulaCounterfactuals:
         self._values = self._design.read_values(self._table, formula.handle_unknown)
         self.features = self._design.create_block(self._values).to_matrix()
 
-    def get_column(self, name: str) -> Any:
-        return self._table[name]
-
     def find_dependent_features(self, name: str) -> DependentFeatures:
-        indices, dependent_design = self._design.select_dependent_columns(name)
-        affected_design = replace(
-            dependent_design,
-            factors={
-                key: factor
-                for key, factor in dependent_design.factors.items()
-                if name in factor.input_columns
-            },
-        )
-
-        has_multiple_inputs = any(
-            len(factor.input_columns) > 1 for factor in affected_design.factors.values()
-        )
+        indices, design = self._design.select_dependent_columns(name)
+        factors = {
+            key: factor for key, factor in design.factors.items() if name in factor.input_columns
+        }
+        has_multiple_inputs = any(len(factor.input_columns) > 1 for factor in factors.values())
 
         def compute_features(values: NDArray[Any]) -> Any:
             values = np.resize(values, self._table.row_count) if has_multiple_inputs else values
-            affected_values = affected_design.read_values(
-                self._table.replace_column(name, values), "error"
-            )
-            return dependent_design.create_block(self._values | affected_values).to_matrix()
+            table = self._table.replace_column(name, values)
+            changed = {key: factor.read_values(table, "error") for key, factor in factors.items()}
+            return design.create_block(self._values | changed).to_matrix()
 
-        return DependentFeatures(
-            indices, compute_features, dependent_design.column_names.tolist() == [name]
-        )
+        is_identity = design.column_names.tolist() == [name]
+        return DependentFeatures(self._table[name], indices, compute_features, is_identity)
 
 
 class IdentityCounterfactuals:
@@ -118,17 +104,15 @@ class IdentityCounterfactuals:
     def __init__(self, predictor: Predictor, X: Any) -> None:
         features = predictor.compute_features(X)
         self.features = features.tocsc() if sparse.issparse(features) else features
-        self._column_indices = {
-            name: column_index for column_index, name in enumerate(predictor.used_inputs)
-        }
-
-    def get_column(self, name: str) -> Any:
-        values = self.features[:, [self._column_indices[name]]]
-        return pd.Series((values.toarray() if sparse.issparse(values) else values)[:, 0])
+        self._column_indices = {name: index for index, name in enumerate(predictor.used_inputs)}
 
     def find_dependent_features(self, name: str) -> DependentFeatures:
         indices = np.array([self._column_indices[name]])
-        return DependentFeatures(indices, lambda values: values.astype(float)[:, None], True)
+        matrix = self.features[:, indices]
+        column = pd.Series((matrix.toarray() if sparse.issparse(matrix) else matrix)[:, 0])
+        return DependentFeatures(
+            column, indices, lambda values: values.astype(float)[:, None], True
+        )
 
 
 Counterfactuals = PipelineCounterfactuals | FormulaCounterfactuals | IdentityCounterfactuals

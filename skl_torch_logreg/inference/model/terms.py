@@ -1,6 +1,7 @@
 """The order of the classes, and the table's terms as linear combinations of the parameters."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from itertools import pairwise, product
 from typing import Any, Self
 
 import numpy as np
@@ -40,10 +41,6 @@ class ClassOrder:
             return cls([labels[index], labels[1 - index]], labels[index])
         return cls(labels, labels[index])
 
-    @property
-    def modelled_classes(self) -> list[Any]:
-        return [label for label in self.labels if label != self.reference]
-
 
 @dataclass
 class Terms:
@@ -53,51 +50,26 @@ class Terms:
 
 
 def create_terms(fit: Fit, feature_names: list[str], order: ClassOrder) -> Terms:
-    if fit.family == "multinomial":
-        return _create_multinomial_terms(fit, feature_names, order)
-    if fit.family == "binary":
-        terms = _create_equation_terms(fit, feature_names)
-        return terms if order.labels == fit.classes else replace(terms, contrasts=-terms.contrasts)
-    levels = fit.classes
-    thresholds = [f"{levels[k]}|{levels[k + 1]}" for k in range(len(levels) - 1)]
-    return _create_single_output_terms(fit, feature_names, thresholds, -1.0)
-
-
-def _create_equation_terms(fit: Fit, feature_names: list[str]) -> Terms:
-    """The terms of one log-odds equation: the intercept, if there is one, and the features."""
-    constants = ["intercept"] if fit.spec.fit_intercept else []
-    return _create_single_output_terms(fit, feature_names, constants, 1.0)
-
-
-def _create_single_output_terms(
-    fit: Fit, feature_names: list[str], constants: list[str], sign: float
-) -> Terms:
-    """The `constants` come first, and their contrasts undo the centring of the columns."""
+    """In each equation the constants come first, and their contrasts undo the centring."""
+    if fit.family == "ordinal":
+        constants = [f"{lower}|{upper}" for lower, upper in pairwise(fit.classes)]
+    else:
+        constants = ["intercept"] if fit.spec.fit_intercept else []
     feature_count = len(feature_names)
     constant_count = len(constants)
     center = np.zeros(feature_count) if fit.data.center is None else fit.data.center.numpy()
     uncentering = np.hstack((np.tile(-center, (constant_count, 1)), np.eye(constant_count)))
-    slopes = sparse.eye_array(feature_count, feature_count + constant_count)
-    contrasts = sparse.vstack((sparse.csr_array(sign * uncentering), slopes), format="csr")
+    constant_rows = sparse.csr_array(-uncentering if fit.family == "ordinal" else uncentering)
+    slope_rows = sparse.eye_array(feature_count, feature_count + constant_count)
+    contrasts = sparse.vstack((constant_rows, slope_rows), format="csr")
+    names = constants + feature_names
+    columns = np.arange(-constant_count, feature_count).clip(-1)
+    if fit.family != "multinomial":
+        return Terms(names, columns, contrasts if order.labels == fit.classes else -contrasts)
+    indicators = dict(zip(fit.classes, np.eye(len(fit.classes))[:, None], strict=True))
+    labels = [label for label in order.labels if label != order.reference]
+    differences = (indicators[label] - indicators[order.reference] for label in labels)
+    equations = [sparse.kron(contrasts, difference, "csr") for difference in differences]
     return Terms(
-        constants + feature_names, np.arange(-constant_count, feature_count).clip(-1), contrasts
-    )
-
-
-def _create_multinomial_terms(fit: Fit, feature_names: list[str], order: ClassOrder) -> Terms:
-    classes = fit.classes
-    reference_index = classes.index(order.reference)
-    class_indices = list(map(classes.index, order.modelled_classes))
-    class_terms = _create_equation_terms(fit, feature_names)
-    identity = np.eye(len(classes))
-    differences = (
-        sparse.csr_array(identity[[k]] - identity[[reference_index]]) for k in class_indices
-    )
-    return Terms(
-        [(classes[k], name) for k in class_indices for name in class_terms.names],
-        np.tile(class_terms.columns, len(class_indices)),
-        sparse.vstack(
-            [sparse.kron(class_terms.contrasts, difference, "csr") for difference in differences],
-            format="csr",
-        ),
+        list(product(labels, names)), np.tile(columns, len(labels)), sparse.vstack(equations, "csr")
     )

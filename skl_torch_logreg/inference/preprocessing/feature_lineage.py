@@ -35,6 +35,7 @@ class Lineage:
         self.levels: dict[str, list[Any]] = {}  # by column of X, with the reference first
         self.reference_levels: dict[str, str] = {}  # by group, in the format of the feature names
         self.incomplete_factors: list[Any] = []  # a Formula's, with a level that no row has
+        self.transformers = transformers
         self.inputs = inputs
         self._all_inputs = frozenset(self.inputs)
         input_features = [Feature(name, name, frozenset([name])) for name in self.inputs]
@@ -52,12 +53,6 @@ class Lineage:
     def used_inputs(self) -> list[str]:
         used_inputs = frozenset().union(*{feature.sources for feature in self.features})
         return [name for name in self.inputs if name in used_inputs]
-
-    def get_groups(self) -> dict[str, list[int]]:
-        groups: dict[str, list[int]] = {}
-        for index, feature in enumerate(self.features):
-            groups.setdefault(feature.group, []).append(index)
-        return groups
 
     def find_interactions(self) -> dict[str, list[str]]:
         """Map each group that is marginal to others, as `a` is to `a:b`, to those groups."""

@@ -1,7 +1,7 @@
 """The data of a summary, separate from its tests, effects and rendering."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -15,10 +15,30 @@ if TYPE_CHECKING:
     from .predictor import Predictor
 
 NamedTests = list[tuple[str, HypothesisTest]]
+TableColumns = dict[str, NDArray[Any]]
 
 
 def format_term(term: Any) -> str:
     return f"{term[0]}: {term[1]}" if isinstance(term, tuple) else str(term)
+
+
+def index_groups(groups: Iterable[str | None]) -> dict[str, list[int]]:
+    """Map each group, except None, to its indices in `groups`."""
+    indices: dict[str, list[int]] = {}
+    for index, group in enumerate(groups):
+        if group is not None:
+            indices.setdefault(group, []).append(index)
+    return indices
+
+
+def compute_odds_ratios(log_odds: NDArray[Any], columns: TableColumns) -> TableColumns:
+    """Exponentiate `log_odds`, and the limits of their intervals in `columns`."""
+    with np.errstate(over="ignore"):
+        return {
+            "odds_ratio": np.exp(log_odds),
+            "odds_ratio_low": np.exp(columns["ci_low"]),
+            "odds_ratio_high": np.exp(columns["ci_high"]),
+        }
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -69,7 +89,7 @@ class Estimates:
     _interactions: dict[str, list[str]]  # the groups that contain each group, if there are any
     _is_weighted: bool  # whether the rows of the fit have unequal weights
     _deviance_df: float = math.nan  # NaN unless the rows are grouped counts
-    _profile_columns: dict[str, NDArray[Any]] | None = None
+    _profile_columns: TableColumns | None = None
     _profile_tests: NamedTests | None = None  # the likelihood-ratio or F test of each group
 
     @property
@@ -79,13 +99,6 @@ class Estimates:
     @property
     def residual_df(self) -> float:
         return self._covariance.residual_df if math.isnan(self._deviance_df) else self._deviance_df
-
-    def _get_rows_by_group(self) -> dict[str, list[int]]:
-        rows: dict[str, list[int]] = {}
-        for row, group in enumerate(self.term_groups):
-            if group is not None:
-                rows.setdefault(group, []).append(row)
-        return rows
 
     def _get_remarks(self) -> dict[Any, str]:
         """Map each term without a standard error to the reason."""
@@ -116,26 +129,24 @@ class Estimates:
         def test_if_possible(rows: list[int]) -> HypothesisTest:
             return NO_TEST if untestable.keys() & rows else test_rows(rows)
 
-        groups = self._get_rows_by_group()
+        groups = index_groups(self.term_groups)
         return compute_type_2_tests(test_if_possible, groups, self._interactions, residual_df)
 
-    def _compute_wald_columns(
-        self, values: NDArray[Any], std_err: NDArray[Any]
-    ) -> dict[str, NDArray[Any]]:
-        columns = self._covariance.compute_wald_columns(values, std_err, self.alpha)
-        if self.interval_kind == "posterior":
-            columns["z"] = np.full(len(values), np.nan)
-            columns["p_value"] = np.full(len(values), np.nan)
-        return columns
+    def _compute_wald_columns(self, values: NDArray[Any], std_err: NDArray[Any]) -> TableColumns:
+        with np.errstate(divide="ignore", invalid="ignore"):
+            z = values / (np.nan if self.interval_kind == "posterior" else std_err)
+        half_width = self._covariance.compute_critical_value(self.alpha) * std_err
+        return {
+            "std_err": std_err,
+            "z": z,
+            "p_value": self._covariance.compute_p_values(z),
+            "ci_low": values - half_width,
+            "ci_high": values + half_width,
+        }
 
-    def _get_table_columns(self) -> dict[str, NDArray[Any]]:
+    def _get_table_columns(self) -> TableColumns:
         columns = {"coef": self.coef, **self._compute_wald_columns(self.coef, self.std_err)}
         columns |= self._profile_columns or {}
         arbitrary_terms = {*self.unidentified, *self.separated}
         is_arbitrary = np.array([term in arbitrary_terms for term in self.terms])
-        with np.errstate(over="ignore"):
-            return columns | {
-                "odds_ratio": np.where(is_arbitrary, np.nan, np.exp(self.coef)),
-                "odds_ratio_low": np.exp(columns["ci_low"]),
-                "odds_ratio_high": np.exp(columns["ci_high"]),
-            }
+        return columns | compute_odds_ratios(np.where(is_arbitrary, np.nan, self.coef), columns)

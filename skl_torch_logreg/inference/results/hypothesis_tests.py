@@ -6,7 +6,7 @@ from typing import Any
 from ...estimators.convergence import format_list
 from ..covariance.dispersion import compute_f_test
 from ..covariance.factored_matrix import NO_TEST, HypothesisTest
-from .estimates import Estimates, format_term
+from .estimates import Estimates, format_term, index_groups
 
 
 def compute_term_tests(summary: Estimates) -> list[tuple[str, HypothesisTest]]:
@@ -118,12 +118,12 @@ def _find_rows(summary: Estimates, terms: Any) -> list[int]:
     for row, term in enumerate(summary.terms):
         for name in (term, term[1]) if isinstance(term, tuple) else (term,):
             rows_by_name.setdefault(name, []).append(row)
-    rows_by_name |= summary._get_rows_by_group()
+    rows_by_name |= index_groups(summary.term_groups)
     names = [terms] if isinstance(terms, str | tuple) and terms in rows_by_name else terms
     names = [names] if isinstance(names, str) else list(names)
     if not names or (unknown_names := [name for name in names if name not in rows_by_name]):
         raise ValueError(
             f"{unknown_names if names else names} does not name terms of the model, which are "
-            f"{format_list(list(summary._get_rows_by_group()))}."
+            f"{format_list(list(index_groups(summary.term_groups)))}."
         )
     return sorted({row for name in names for row in rows_by_name[name]})

@@ -10,7 +10,6 @@ from scipy import sparse
 from scipy.special import expit, softmax
 
 from ...lazy_imports import to_host
-from ...operators.tensors import MAX_SCRATCH_ENTRIES, split_range
 from ...problem.columns import Columns
 from ...problem.features import (
     compute_column_magnitudes,
@@ -19,7 +18,6 @@ from ...problem.features import (
     to_matrix,
 )
 from ...problem.frames import get_column_names
-from ..covariance.factored_matrix import Covariance
 from ..model.fit import Fit
 from ..model.terms import ClassOrder, Terms
 from ..preprocessing.feature_lineage import Lineage
@@ -46,9 +44,7 @@ class Predictor:
     term_mapping: sparse.csr_array  # from the terms to the flattened coefficient matrix
 
     @classmethod
-    def from_fit(
-        cls, fit: Fit, terms: Terms, order: ClassOrder, transformers: list[Any], lineage: Lineage
-    ) -> Self:
+    def from_fit(cls, fit: Fit, terms: Terms, order: ClassOrder, lineage: Lineage) -> Self:
         """Copy the transformers, so that refitting the Pipeline does not affect the summary."""
         feature_count = len(lineage.features)
         logit_count = len(fit.classes) - 1
@@ -64,7 +60,7 @@ class Predictor:
             shape = (feature_count + 1) * logit_count, len(rows)
             term_mapping = sparse.coo_array((np.ones(len(rows)), (flat_indices, rows)), shape)
         return cls(
-            deepcopy(transformers),
+            deepcopy(lineage.transformers),
             fit.estimator._get_columns(),
             lineage.used_inputs,
             lineage.levels,
@@ -91,12 +87,6 @@ class Predictor:
         if not has_finite_sum(features):
             self.columns.validate_finite(compute_column_magnitudes(features))
         return features
-
-    def find_unseen_levels(self, X: Any, row_count: int) -> NDArray[Any]:
-        """Return a mask of the rows for which `compute_features` substitutes another level."""
-        from ..preprocessing.unseen_levels import find_unseen_levels  # it imports pandas
-
-        return find_unseen_levels(self.transformers, X, row_count)
 
     def to_coefficient_matrix(self, term_values: NDArray[Any]) -> NDArray[Any]:
         """Return shape (feature_count + 1, logit_count, *term_values.shape[1:])."""
@@ -127,56 +117,6 @@ class Predictor:
         probabilities[:, 1:-1] *= -np.expm1(np.diff(logits))
         signs = np.eye(logit_count + 1, logit_count, -1) - np.eye(logit_count + 1, logit_count)
         return probabilities, signs * (upper_tails * lower_tails)[:, None, :]
-
-    def compute_intervals(
-        self, X: Any, coef: NDArray[Any], covariance: Covariance, alpha: float
-    ) -> tuple[NDArray[Any], NDArray[Any]]:
-        """Each probability and its interval's limits, with shape (row_count, class_count, 3).
-
-        Also return a mask of the probabilities that the training rows do not determine.
-        """
-        features = self.compute_features(X)
-        coefficient_covariance = covariance.map(self.to_coefficient_matrix)
-        class_count = len(self.classes)
-        block_row_count = max(MAX_SCRATCH_ENTRIES // (class_count * max(len(coef), class_count)), 1)
-        blocks = [
-            self._compute_block_intervals(
-                features[rows], self.to_coefficient_matrix(coef), coefficient_covariance, alpha
-            )
-            for rows in split_range(features.shape[0], block_row_count)
-        ]
-        intervals, is_undetermined = map(np.concatenate, zip(*blocks, strict=True))
-        return intervals, is_undetermined
-
-    def _compute_block_intervals(
-        self,
-        features: Any,
-        coefficient_matrix: NDArray[Any],
-        coefficient_covariance: Covariance,
-        alpha: float,
-    ) -> tuple[NDArray[Any], NDArray[Any]]:
-        """Apply the delta method to the log-odds, so that the limits stay in [0, 1]."""
-        logits = apply_affine_map(features, coefficient_matrix)
-        probabilities, derivatives = self.compute_probabilities(logits)
-        if self.family == "binary":
-            log_odds = logits
-            derivatives = np.ones_like(derivatives)
-        else:
-            class_probabilities, complements = (
-                values.clip(1e-300)
-                for values in (probabilities, probabilities @ (1 - np.eye(probabilities.shape[1])))
-            )
-            log_odds = np.log(class_probabilities / complements)
-            derivatives = derivatives / (class_probabilities * complements)[..., None]
-        row_covariance = coefficient_covariance.map(
-            lambda part: (derivatives @ apply_affine_map(features, part)).reshape(
-                probabilities.size, part.shape[2]
-            )
-        )
-        std_errs = row_covariance.compute_std_errs().reshape(probabilities.shape)
-        half_width = coefficient_covariance.compute_critical_value(alpha) * std_errs
-        intervals = probabilities, expit(log_odds - half_width), expit(log_odds + half_width)
-        return np.stack(intervals, 2), row_covariance.find_undetermined().reshape(std_errs.shape)
 
 
 def apply_affine_map(features: Any, coefficient_matrix: NDArray[Any]) -> NDArray[Any]:

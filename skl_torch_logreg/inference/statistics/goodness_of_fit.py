@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from scipy.special import chdtrc, entr, gammaln
+from scipy.special import entr, gammaln
 from torch.nn.functional import pad
 
 from ...metrics import concordance, ks_statistic
@@ -16,8 +16,11 @@ from ...objective.tolerance import Tolerance
 from ...problem.dataset import LocalDataset
 from ...solvers.driver import Solver
 from ...solvers.factorization import MIN_PIVOT
-from ...solvers.generalized_inverse import GeneralizedInverse
+from ...solvers.generalized_inverse import GeneralizedInverse, compute_squared_row_norms
 from ...solvers.objective import Objective
+from ..covariance.dispersion import compute_dispersion, compute_f_test
+from ..covariance.factored_matrix import HypothesisTest
+from ..covariance.sampling_design import SamplingDesign
 from ..model.fit import Fit
 from ..model.identification import Identification
 
@@ -25,50 +28,45 @@ _NULL_TOLERANCE = Tolerance(1e-12)
 _MAX_NULL_ITERATIONS = 100
 
 
-def compute_likelihood_statistics(
+def compute_fit_statistics(
     fit: Fit,
     identification: Identification,
+    sampling: SamplingDesign,
     constant_combination: NDArray[Any] | None,
-    is_survey: bool,
     has_lr_test: bool,
 ) -> dict[str, float]:
     """Return the statistics, keyed by the attribute names of `Summary`."""
+    rank = identification.rank
     # Each penalised parameter counts by the fraction of its information that is from the data.
-    param_count = identification.rank - float(
-        np.einsum("i,ij,ij->", fit.ridge, *[identification.inverse.root] * 2)
-    )
-    if fit.is_class_weighted:
-        return {"n_params": param_count}  # a class-weighted objective is not a likelihood
+    param_count = rank - float(fit.ridge @ compute_squared_row_norms(identification.inverse.root))
+    dispersion, deviance_df = compute_dispersion(fit, sampling, param_count)
+    statistics = {"n_params": param_count, "dispersion": dispersion, "_deviance_df": deviance_df}
+    if fit.is_class_weighted:  # a class-weighted objective is not a likelihood
+        return statistics
     has_constant = fit.spec.fit_intercept or constant_combination is not None
     loss = fit.weight_unit * fit.likelihood.compute_loss()
     null_loss = fit.weight_unit * _compute_null_loss(fit, has_constant)
-    if is_survey:  # only a ratio is invariant to the scale of the weights
-        return {"n_params": param_count, "pseudo_r2": 1 - loss / null_loss}
+    statistics["pseudo_r2"] = 1 - loss / null_loss
+    if sampling.is_survey:  # only a ratio is invariant to the scale of the weights
+        return statistics
     saturated_loss, log_multinomial_coefficient = _compute_grouped_constants(fit.dataset)
     deviance = 2 * (loss - saturated_loss)
-    null_deviance = 2 * (null_loss - saturated_loss)
-    log_likelihood = log_multinomial_coefficient - loss
-    statistics = {
-        "n_params": param_count,
-        "log_likelihood": log_likelihood,
-        "deviance": deviance,
-        "null_deviance": null_deviance,
-        "aic": 2 * (param_count - log_likelihood),
-        "bic": math.log(fit.n_observations) * param_count - 2 * log_likelihood,
-        "pseudo_r2": 1 - loss / null_loss,
-    }
+    statistics.update(deviance=deviance, null_deviance=2 * (null_loss - saturated_loss))
+    is_quasi = sampling.cov_type == "quasi"
+    if not (is_quasi or sampling.lacks_variance):  # these assume the binomial variance
+        log_likelihood = log_multinomial_coefficient - loss
+        statistics["log_likelihood"] = log_likelihood
+        statistics["aic"] = 2 * (param_count - log_likelihood)
+        statistics["bic"] = math.log(fit.n_observations) * param_count - 2 * log_likelihood
     null_param_count = len(fit.classes) - 1 if has_constant else 0
-    df = identification.rank - null_param_count
-    if has_lr_test and df > 0:
-        lr_statistic = null_deviance - deviance
+    if has_lr_test and (df := rank - null_param_count) > 0:
+        deviance_change = statistics["null_deviance"] - deviance
         if fit.spec.firth:
-            lr_statistic = _compute_firth_lr_statistic(
-                fit, identification.rank, constant_combination
-            )
-        lr_statistic = max(lr_statistic, 0)
-        statistics.update(
-            lr_statistic=lr_statistic, lr_df=df, lr_p_value=float(chdtrc(df, lr_statistic))
-        )
+            deviance_change = _compute_firth_lr_statistic(fit, rank, constant_combination)
+        test = HypothesisTest.from_statistic(max(deviance_change, 0), df)
+        if is_quasi:
+            test = compute_f_test(test.statistic, df, deviance, deviance_df)
+        statistics.update(lr_statistic=test.statistic, lr_df=df, lr_p_value=test.p_value)
     return statistics
 
 
