@@ -3,7 +3,6 @@
 A block with a single row is broadcast to the row count of the blocks that it is combined with.
 """
 
-from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from itertools import groupby
 from typing import Any
@@ -15,34 +14,12 @@ from scipy.sparse import csr_array, hstack
 _MAX_PADDING_RATIO = 4  # padded entries per nonzero; above this, a block is stored as CSR
 
 
-class MatrixBlock(ABC):
-    @property
-    @abstractmethod
-    def shape(self) -> tuple[int, int]: ...
-
-    @property
-    @abstractmethod
-    def entry_count(self) -> int: ...
-
-    @abstractmethod
-    def to_csr(self) -> csr_array:
-        """Return a CSR matrix, which may take ownership of this block's arrays."""
-
-    @property
-    def is_sparse(self) -> bool:
-        return 3 * self.entry_count < self.shape[0] * self.shape[1]
-
-    def to_dense(self) -> NDArray[Any]:
-        return self.to_csr().toarray()
-
-    def to_matrix(self) -> Any:
-        """Return a CSR matrix if the block is sparse, and otherwise a dense array."""
-        return self.to_csr() if self.is_sparse else self.to_dense()
-
-
 @dataclass
-class EllpackBlock(MatrixBlock):
-    """Row i has `values[k, i]` in column `column_indices[k, i]`. Padding values are zero."""
+class EllpackBlock:
+    """Row i has `values[k, i]` in column `column_indices[k, i]`. Padding values are zero.
+
+    Its properties and methods are those of a SciPy sparse array.
+    """
 
     column_indices: NDArray[Any]
     values: NDArray[Any]
@@ -53,10 +30,11 @@ class EllpackBlock(MatrixBlock):
         return self.values.shape[1], self.column_count
 
     @property
-    def entry_count(self) -> int:
+    def size(self) -> int:
         return self.values.size
 
-    def to_csr(self) -> csr_array:
+    def tocsr(self) -> csr_array:
+        """The result may take ownership of this block's arrays."""
         width, row_count = self.values.shape
         index_dtype = np.int32 if self.values.size < 2**31 else np.int64
         indptr = np.arange(row_count + 1, dtype=index_dtype) * width
@@ -65,23 +43,21 @@ class EllpackBlock(MatrixBlock):
         matrix.eliminate_zeros()
         return matrix
 
+    def toarray(self) -> NDArray[Any]:
+        return self.tocsr().toarray()
 
-@dataclass
-class CsrBlock(MatrixBlock):
-    """For rows whose nonzero counts differ widely, as with `contr.sum`."""
 
-    matrix: csr_array
+# CSR is for rows whose nonzero counts differ widely, as with `contr.sum`.
+type MatrixBlock = EllpackBlock | csr_array
 
-    @property
-    def shape(self) -> tuple[int, int]:
-        return self.matrix.shape
 
-    @property
-    def entry_count(self) -> int:
-        return self.matrix.nnz
+def has_low_density(block: MatrixBlock) -> bool:
+    return 3 * block.size < block.shape[0] * block.shape[1]
 
-    def to_csr(self) -> csr_array:
-        return self.matrix
+
+def to_matrix(block: MatrixBlock) -> Any:
+    """Return a CSR matrix if `block` has a low density, and otherwise a dense array."""
+    return block.tocsr() if has_low_density(block) else block.toarray()
 
 
 def create_dense_block(values: NDArray[Any]) -> MatrixBlock:
@@ -94,7 +70,7 @@ def gather_rows(matrix: csr_array, row_indices: NDArray[Any]) -> MatrixBlock:
     """Return `matrix[row_indices]`."""
     row_lengths = np.diff(matrix.indptr)
     if (width := row_lengths.max()) > _MAX_PADDING_RATIO * max(row_lengths.mean(), 1):
-        return CsrBlock(matrix[row_indices])
+        return matrix[row_indices]
     is_nonzero = np.arange(width) < row_lengths[:, None]
     column_indices = np.zeros(is_nonzero.shape, np.int32)
     column_indices[is_nonzero] = matrix.indices
@@ -124,7 +100,7 @@ def multiply_blocks(left: MatrixBlock, right: MatrixBlock) -> MatrixBlock:
     column_indices = repeated_rows.indices + column_offsets
     values = repeated_rows.data * outer.data.repeat(repeated_lengths)
     arrays = values, column_indices, repeated_rows.indptr[outer.indptr]
-    return CsrBlock(csr_array(arrays, (row_count, column_count)))
+    return csr_array(arrays, (row_count, column_count))
 
 
 def concatenate_blocks(blocks: list[MatrixBlock]) -> MatrixBlock:
@@ -137,7 +113,7 @@ def concatenate_blocks(blocks: list[MatrixBlock]) -> MatrixBlock:
         runs += [_concatenate_ellpack(run_blocks, row_count)] if is_ellpack else run_blocks
     if len(runs) == 1 and isinstance(runs[0], EllpackBlock):
         return runs[0]
-    return CsrBlock(hstack([_broadcast_to_csr(run, row_count) for run in runs], "csr"))
+    return hstack([_broadcast_to_csr(run, row_count) for run in runs], "csr")
 
 
 def _concatenate_ellpack(blocks: list[EllpackBlock], row_count: int) -> EllpackBlock:
@@ -160,5 +136,5 @@ def _broadcast_to_csr(block: MatrixBlock, row_count: int) -> csr_array:
     """Convert `block` without modifying its arrays, which other terms may use."""
     if isinstance(block, EllpackBlock):
         block = _concatenate_ellpack([block], row_count)
-    matrix = block.to_csr()
+    matrix = block.tocsr()
     return matrix if block.shape[0] == row_count else matrix[np.zeros(row_count, np.intp)]

@@ -8,7 +8,6 @@ from types import CodeType
 from typing import Any
 
 import numpy as np
-import pandas as pd
 
 from .columns import Table, suggest_match, validate_text_column
 from .functions import FUNCTIONS, is_stateful
@@ -48,8 +47,7 @@ def evaluate_expression(
             return eval(code, {"__builtins__": _NAMESPACE, _STATE_NAME: state, **columns})
     except Exception as error:
         for column in columns.values():
-            if not pd.api.types.is_numeric_dtype(column):
-                validate_text_column(column)
+            validate_text_column(column)
         raise ValueError(f"{expression} could not be evaluated. {error}") from error
 
 

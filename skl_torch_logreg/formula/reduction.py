@@ -6,7 +6,6 @@ the term's other factors. A term contributes the subsets that no earlier term sp
 """
 
 from collections import defaultdict
-from collections.abc import Iterator
 from functools import lru_cache
 
 Subterm = list[tuple[str, bool]]  # the factors to multiply, and whether each is reduced
@@ -23,26 +22,15 @@ def split_terms(
     terms_by_factor: dict[str, list[frozenset[str]]] = defaultdict(list)  # the earlier terms
     subterms_by_term = []
     for term in terms:
-        # A set of the term's spanning factors is a bit mask, with the first factor highest.
-        bits = {key: 1 << index for index, key in enumerate(reversed(term))}
-        bits = {key: bit for key, bit in bits.items() if key in spanning_factors}
         factor_set = frozenset(term)
-        for key in bits:
+        categories = [key for key in term if key in spanning_factors]
+        for key in reversed(categories):
             if factor_set - {key} not in spanned_subsets:
                 _validate_absent_margin(term, key, terms_by_factor)
         for key in term:
             terms_by_factor[key].append(factor_set)
-        masks = _add_subsets(term, bits, spanned_subsets)
-        subterms_by_term.append(
-            [
-                [
-                    (key, bool(bits.get(key, 0) & reduced_mask))
-                    for key in term
-                    if key not in bits or bits[key] & (reduced_mask | full_mask)
-                ]
-                for reduced_mask, full_mask in _merge_subsets(masks)
-            ]
-        )
+        subsets = _add_subsets(term, categories, spanned_subsets)
+        subterms_by_term.append(_merge_subsets(term, categories, subsets))
     return subterms_by_term
 
 
@@ -65,52 +53,45 @@ def _validate_absent_margin(
 
 
 def _add_subsets(
-    term: tuple[str, ...], bits: dict[str, int], spanned_subsets: set[frozenset[str]]
-) -> list[int]:
-    """Add the term's subsets to `spanned_subsets`, and return the masks of the new ones.
+    term: tuple[str, ...], categories: list[str], spanned_subsets: set[frozenset[str]]
+) -> list[frozenset[str]]:
+    """Add the subsets of `term` that omit only `categories`, and return the new ones.
 
     The subsets of a spanned subset are spanned too, so the search does not descend into them.
     """
-    masks = []
-    stack = [(frozenset(term), sum(bits.values()))]
+    subsets = []
+    stack = [frozenset(term)]
     while stack:
-        subset, mask = stack.pop()
-        if subset in spanned_subsets:
+        if (subset := stack.pop()) in spanned_subsets:
             continue
         spanned_subsets.add(subset)
-        masks.append(mask)
-        if len(masks) > 2**_MAX_INTERACTION_ORDER:
+        subsets.append(subset)
+        if len(subsets) > 2**_MAX_INTERACTION_ORDER:
             raise ValueError(
-                f"The term {':'.join(term)} crosses {len(bits)} categorical factors, but the limit "
-                f"is {_MAX_INTERACTION_ORDER}. Combine them into one column of X."
+                f"The term {':'.join(term)} crosses {len(categories)} categorical factors, but the "
+                f"limit is {_MAX_INTERACTION_ORDER}. Combine them into one column of X."
             )
-        stack += [(subset - {key}, mask ^ bit) for key, bit in bits.items() if mask & bit]
-    return masks
+        stack += [subset - {key} for key in categories if key in subset]
+    return subsets
 
 
-def _merge_subsets(masks: list[int]) -> list[tuple[int, int]]:
-    """Return pairs of a mask of reduced factors and a mask of full factors.
-
-    A product P and the product of P with a reduced factor merge into P times the full factor.
-    """
-    ranks: dict[tuple[int, int], int] = {}  # the insertion index of each product
-    for rank, reduced_mask in enumerate(sorted(masks, key=lambda mask: (mask.bit_count(), -mask))):
-        full_mask = 0
-        while candidates := [
-            (ranks[reduced_mask ^ bit, full_mask], bit)
-            for bit in _iterate_bits(reduced_mask)
-            if (reduced_mask ^ bit, full_mask) in ranks
-        ]:
-            _, bit = min(candidates)
-            del ranks[reduced_mask ^ bit, full_mask]
-            reduced_mask ^= bit
-            full_mask |= bit
-        ranks[reduced_mask, full_mask] = rank
-    return list(ranks)
-
-
-def _iterate_bits(mask: int) -> Iterator[int]:
-    while mask:
-        lowest_bit = mask & -mask
-        yield lowest_bit
-        mask ^= lowest_bit
+def _merge_subsets(
+    term: tuple[str, ...], categories: list[str], subsets: list[frozenset[str]]
+) -> list[Subterm]:
+    """A product P and the product of P with a reduced factor merge into P times the full factor."""
+    # The insertion index of each product, by its set of reduced factors and its set of full ones.
+    ranks: dict[tuple[frozenset[str], frozenset[str]], int] = {}
+    subsets.sort(key=lambda subset: (len(subset), [key not in subset for key in categories]))
+    for rank, subset in enumerate(subsets):
+        reduced = subset.intersection(categories)
+        full = subset - reduced
+        while keys := [key for key in reduced if (reduced - {key}, full) in ranks]:
+            merged_key = min(keys, key=lambda key: ranks[reduced - {key}, full])
+            reduced -= {merged_key}
+            del ranks[reduced, full]
+            full |= {merged_key}
+        ranks[reduced, full] = rank
+    return [
+        [(key, key in reduced) for key in term if key in reduced or key in full]
+        for reduced, full in ranks
+    ]

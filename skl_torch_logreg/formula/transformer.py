@@ -10,7 +10,7 @@ from sklearn.base import BaseEstimator, TransformerMixin
 from sklearn.utils.validation import check_is_fitted
 
 from ..sklearn_private import StrOptions
-from .blocks import MatrixBlock
+from .blocks import MatrixBlock, has_low_density
 from .named_array import attach_column_names
 
 _MIN_SPARSE_COLUMN_COUNT = 500
@@ -101,7 +101,7 @@ class Formula(TransformerMixin, BaseEstimator):
             self.formula, table, references, self.handle_unknown
         )
         block = design.create_block(values)
-        is_sparse = block.shape[1] >= _MIN_SPARSE_COLUMN_COUNT and block.is_sparse
+        is_sparse = block.shape[1] >= _MIN_SPARSE_COLUMN_COUNT and has_low_density(block)
         self.sparse_output_ = is_sparse if self.sparse == "auto" else bool(self.sparse)
         self._design = design
         self.n_features_in_ = len(table)
@@ -123,7 +123,7 @@ class Formula(TransformerMixin, BaseEstimator):
         return self._design.create_block(values)
 
     def _create_output(self, block: MatrixBlock) -> Any:
-        matrix = block.to_csr() if self.sparse_output_ else block.to_dense()
+        matrix = block.tocsr() if self.sparse_output_ else block.toarray()
         return attach_column_names(matrix, self._design.column_names)
 
     def __getstate__(self) -> dict[str, Any]:

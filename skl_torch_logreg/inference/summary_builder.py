@@ -55,6 +55,8 @@ def build_summary(
         covariance = scale_covariance(
             covariance, statistics["dispersion"], statistics["_deviance_df"]
         )
+    for reason, mask in missing_std_errs.items():
+        statistics[reason] = list(compress(terms.names, mask))
     lacks_std_err = np.any([*missing_std_errs.values()], 0)
     has_lr_test = lr_test_restriction is None and not fit.spec.firth
     interactions = lineage.find_interactions()
@@ -85,7 +87,6 @@ def build_summary(
         _brant_tests=compute_brant_tests(fit, sampling, rank, feature_groups, interactions),
         _interactions=interactions,
         _is_weighted=weights is not None and bool(weights.min() < weights.max()),
-        **{reason: list(compress(terms.names, mask)) for reason, mask in missing_std_errs.items()},
         **compute_ranking_statistics(fit),
         **statistics,
     )

@@ -1,6 +1,7 @@
 """A forest plot of odds ratios."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from textwrap import wrap
 from typing import Any, Self
 
@@ -19,6 +20,7 @@ _FOOTNOTE_WIDTH = 80  # characters
 _NOTE_STYLE = {"va": "center", "color": "0.4", "bbox": {"color": "white", "pad": 1}}
 
 
+@dataclass(kw_only=True, eq=False, repr=False)
 class OddsRatioDisplay:
     """One row per term: its odds ratio and interval, on a logarithmic axis and as text.
 
@@ -47,26 +49,18 @@ class OddsRatioDisplay:
     notes_ : matplotlib Annotation
     """
 
-    def __init__(
-        self,
-        *,
-        names: Sequence[str],
-        odds_ratios: NDArray[Any],
-        lower: NDArray[Any],
-        upper: NDArray[Any],
-        interval_name: str = "interval",
-        is_reference: NDArray[Any] | None = None,
-        title: str = "",
-        notes: Sequence[str] = (),
-    ) -> None:
-        self.names = names
-        self.odds_ratios = odds_ratios
-        self.lower = lower
-        self.upper = upper
-        self.interval_name = interval_name
-        self.is_reference = np.zeros(len(names), bool) if is_reference is None else is_reference
-        self.title = title
-        self.notes = notes
+    names: Sequence[str]
+    odds_ratios: NDArray[Any]
+    lower: NDArray[Any]
+    upper: NDArray[Any]
+    interval_name: str = "interval"
+    is_reference: Any = None
+    title: str = ""
+    notes: Sequence[str] = ()
+
+    def __post_init__(self) -> None:
+        if self.is_reference is None:
+            self.is_reference = np.zeros(len(self.names), bool)
 
     @classmethod
     def from_summary(

@@ -1,5 +1,6 @@
 """The coefficients and the cross-validated score, as functions of C."""
 
+from dataclasses import dataclass
 from typing import Any, Self
 
 import numpy as np
@@ -10,7 +11,7 @@ from sklearn.pipeline import Pipeline
 from ..estimators.cv import TorchLogisticClassifierCV
 from ..estimators.label_search import extract_label
 from ..estimators.search import compute_mean_and_standard_error, select_best_and_1se
-from ..inference.preprocessing.feature_lineage import get_feature_names
+from ..inference.preprocessing.feature_lineage import Lineage
 from ..objective.links import MultilabelLink
 from .axes import REFERENCE_LINE_STYLE, escape_mathtext, resolve_axes_pair, set_x_label
 from .meta_estimators import iterate_nested_estimators, unwrap_fitted_model
@@ -19,6 +20,7 @@ _1SE_LINE_STYLE = REFERENCE_LINE_STYLE | {"linestyle": ":"}
 _MAX_TICK_COUNT = 10
 
 
+@dataclass(kw_only=True, eq=False, repr=False)
 class RegularizationPathDisplay:
     """Each coefficient against C, above the mean score of the folds and its standard error.
 
@@ -50,24 +52,13 @@ class RegularizationPathDisplay:
         The smallest C whose mean score is within one standard error of the best.
     """
 
-    def __init__(
-        self,
-        *,
-        Cs: NDArray[Any],
-        coefs: NDArray[Any],
-        scores: NDArray[Any],
-        best_C: float,
-        feature_names: Any = None,
-        coef_name: str = "Coefficient",
-        score_name: str = "Score",
-    ) -> None:
-        self.Cs = Cs
-        self.coefs = coefs
-        self.scores = scores
-        self.best_C = best_C
-        self.feature_names = feature_names
-        self.coef_name = coef_name
-        self.score_name = score_name
+    Cs: NDArray[Any]
+    coefs: NDArray[Any]
+    scores: NDArray[Any]
+    best_C: float
+    feature_names: Any = None
+    coef_name: str = "Coefficient"
+    score_name: str = "Score"
 
     @classmethod
     def from_estimator(
@@ -237,4 +228,4 @@ def _resolve_feature_names(estimator: BaseEstimator) -> list[str]:
     *wrappers, model = iterate_nested_estimators(estimator)
     pipelines = [wrapper for wrapper in wrappers if isinstance(wrapper, Pipeline)]
     steps = [step for pipeline in pipelines for _, step in pipeline.steps[:-1]]
-    return get_feature_names([step for step in steps if step not in (None, "passthrough")], model)
+    return [feature.name for feature in Lineage(steps, [], model._get_columns()).features]

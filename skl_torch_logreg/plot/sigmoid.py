@@ -1,5 +1,6 @@
 """The fitted sigmoid over the data, with the decision threshold and the misclassified rows."""
 
+from dataclasses import dataclass
 from typing import Any, Self
 
 import numpy as np
@@ -19,6 +20,7 @@ from .meta_estimators import THRESHOLD_CLASSIFIERS, iterate_nested_estimators
 _TOLERANCE = 1e-4  # exceeds the rounding error of float32 logits
 
 
+@dataclass(kw_only=True, eq=False, repr=False)
 class SigmoidDisplay:
     """The curve `expit(slope * x + intercept)`, with positive rows at 1 and negative ones at 0.
 
@@ -43,26 +45,14 @@ class SigmoidDisplay:
     correct_, false_positives_, false_negatives_ : matplotlib PathCollection
     """
 
-    def __init__(
-        self,
-        *,
-        x: NDArray[Any],
-        is_positive: NDArray[Any],
-        is_predicted_positive: NDArray[Any],
-        slope: float = 1.0,
-        intercept: float = 0.0,
-        threshold: float = 0.5,
-        x_name: str = "Decision score",
-        pos_label: Any = 1,
-    ) -> None:
-        self.x = x
-        self.is_positive = is_positive
-        self.is_predicted_positive = is_predicted_positive
-        self.slope = slope
-        self.intercept = intercept
-        self.threshold = threshold
-        self.x_name = x_name
-        self.pos_label = pos_label
+    x: NDArray[Any]
+    is_positive: NDArray[Any]
+    is_predicted_positive: NDArray[Any]
+    slope: float = 1.0
+    intercept: float = 0.0
+    threshold: float = 0.5
+    x_name: str = "Decision score"
+    pos_label: Any = 1
 
     @classmethod
     def from_estimator(

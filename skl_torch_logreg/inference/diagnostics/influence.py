@@ -9,7 +9,7 @@ from scipy.special import xlogy
 
 from ...estimators.base import LogisticEstimator
 from ...objective.links import LogisticLink
-from ...problem.dataset import LocalDataset, require_local
+from ...problem.dataset import LocalDataset
 from ...problem.devices import CPU
 from ...problem.leave_one_out import (
     compute_log_probabilities,
@@ -19,7 +19,10 @@ from ...problem.leave_one_out import (
 )
 from ...problem.trainer import ExactTrainer
 from ...problem.training_set import Model, TrainingSet
+from ..model.fit import read_training_dataset
 from ..model.terms import ClassOrder
+from ..preprocessing.cross_fitting import compute_training_features
+from ..preprocessing.pipelines import reject_resampling, split_pipeline
 from .row_identification import find_unidentified_rows
 
 _PROBE_COUNT = 64
@@ -69,20 +72,13 @@ def compute_influence(
         For an ordinal, multilabel, one-vs-rest or Firth model, after a step that resamples the
         rows, or on data for which the model is not the optimum.
     """
-    # These are slow to import, and pandas is optional.
-    try:
+    try:  # pandas is optional, and slow to import
         import pandas as pd
     except ImportError as error:
         raise ImportError("compute_influence needs pandas: pip install pandas") from error
-    from ..preprocessing.cross_fitting import compute_training_features
-    from ..preprocessing.pipelines import reject_resampling, split_pipeline
 
     index = X.index if isinstance(X, pd.DataFrame | pd.Series) else None
-    try:
-        transformers, estimator = split_pipeline(model)
-    except ValueError as error:
-        error.args = (str(error).replace("summarize", "compute_influence"),)
-        raise
+    transformers, estimator = split_pipeline(model, "compute_influence")
     reject_resampling(transformers)
     X, is_reproducible = compute_training_features(transformers, X, y)
     dataset, training_set = _read_training_set(estimator, X, y, sample_weight)
@@ -125,14 +121,8 @@ def _read_training_set(
             "compute_influence takes a binary or multinomial model, not an ordinal, multilabel or "
             "one-vs-rest one. For several labels, fit one binary model for each."
         )
-    dataset = estimator._read_dataset(X, y, sample_weight, reset=False)
-    dataset = require_local(dataset, "compute_influence")
+    dataset = read_training_dataset(estimator, X, y, sample_weight, "compute_influence")
     estimator._validate_finite(dataset.X)
-    if not np.array_equal(dataset.classes, estimator.classes_):
-        raise ValueError(
-            f"The model was not fitted to this data: its classes are "
-            f"{estimator.classes_[:10].tolist()}, but y has {dataset.classes[:10].tolist()}."
-        )
     spec = estimator._create_spec(dataset)
     if spec.firth:
         raise ValueError("compute_influence does not support firth=True. Use a ridge instead.")

@@ -9,10 +9,8 @@ from numpy.typing import NDArray
 from scipy.special import expit
 from sklearn.base import clone
 from sklearn.exceptions import FitFailedWarning
-from sklearn.pipeline import Pipeline
 from sklearn.utils import _safe_indexing, indexable
 
-from ...estimators.base import LogisticEstimator
 from ...estimators.classifier import TorchLogisticClassifier
 from ...estimators.convergence import collect_warnings, emit_warning
 from ...estimators.many import fit_many
@@ -56,14 +54,8 @@ def estimate_optimism(model: Any, X: Any, y: Any, resample_count: int, random_st
 
 
 def _validate_model(model: Any) -> None:
-    while isinstance(model, Pipeline):
-        model = model.steps[-1][1]
-    if not isinstance(model, LogisticEstimator):
-        raise ValueError(
-            "validate_bootstrap takes an estimator from skl_torch_logreg, or a Pipeline that ends "
-            f"in one. Got {type(model).__module__}.{type(model).__name__}."
-        )
-    if (target_type := getattr(model, "target_type", None)) in ("proportions", "multilabel"):
+    _, estimator = split_pipeline(model, "validate_bootstrap", requires_fit=False)
+    if (target_type := getattr(estimator, "target_type", None)) in ("proportions", "multilabel"):
         raise ValueError(
             "validate_bootstrap needs one binary label for each row, but the estimator has "
             f"target_type={target_type!r}."

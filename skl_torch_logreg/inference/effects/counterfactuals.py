@@ -9,6 +9,7 @@ import pandas as pd
 from numpy.typing import NDArray
 from scipy import sparse
 
+from ...formula.blocks import to_matrix
 from ...formula.columns import convert_column
 from ...formula.transformer import Formula
 from ...lazy_imports import to_host
@@ -79,7 +80,7 @@ class FormulaCounterfactuals:
         self._design = formula._design
         self._table = formula._create_table(X)
         self._values = self._design.read_values(self._table, formula.handle_unknown)
-        self.features = self._design.create_block(self._values).to_matrix()
+        self.features = to_matrix(self._design.create_block(self._values))
 
     def find_dependent_features(self, name: str) -> DependentFeatures:
         indices, design = self._design.select_dependent_columns(name)
@@ -92,7 +93,7 @@ class FormulaCounterfactuals:
             values = np.resize(values, self._table.row_count) if has_multiple_inputs else values
             table = self._table.replace_column(name, values)
             changed = {key: factor.read_values(table, "error") for key, factor in factors.items()}
-            return design.create_block(self._values | changed).to_matrix()
+            return to_matrix(design.create_block(self._values | changed))
 
         is_identity = design.column_names.tolist() == [name]
         return DependentFeatures(self._table[name], indices, compute_features, is_identity)

@@ -1,6 +1,5 @@
 """Recomputing the cross-fitted features that a `TargetEncoder` gave the estimator in `fit`."""
 
-from collections.abc import Callable
 from copy import deepcopy
 from functools import partial
 from typing import Any
@@ -23,17 +22,13 @@ def compute_training_features(transformers: list[Any], X: Any, y: Any) -> tuple[
     with preserve_numpy_random_state():
         np.random.seed(0)
         for transformer in transformers:
-            if _find_encoders(transformer, X):
+            if any(isinstance(step, TargetEncoder) for step, _ in iterate_steps([transformer], X)):
                 transformer = deepcopy(transformer)
-            for encoder, get_input in _find_encoders(transformer, X):
-                is_reproducible &= _enable_cross_fitting(encoder, get_input(), y)
+            for step, get_input in iterate_steps([transformer], X):
+                if isinstance(step, TargetEncoder):
+                    is_reproducible &= _enable_cross_fitting(step, get_input(), y)
             X = transformer.transform(X)
     return X, is_reproducible
-
-
-def _find_encoders(transformer: Any, X: Any) -> list[tuple[TargetEncoder, Callable[[], Any]]]:
-    steps = iterate_steps([transformer], lambda: X)
-    return [(step, get_input) for step, get_input in steps if isinstance(step, TargetEncoder)]
 
 
 def _enable_cross_fitting(encoder: TargetEncoder, X: Any, y: Any) -> bool:

@@ -41,17 +41,15 @@ class Lineage:
         input_features = [Feature(name, name, frozenset([name])) for name in self.inputs]
         features = self._trace_steps(transformers, input_features)
         names = list(map(columns.get_label, range(columns.count)))
-        if features is None or len(features) != columns.count:
+        if len(features) != columns.count:
             features = self._create_untraced_features(names)
         elif columns.names is not None:
-            features = [
-                replace(feature, name=name) for feature, name in zip(features, names, strict=True)
-            ]
+            features = _rename_features(features, names)
         self.features = features
 
     @property
     def used_inputs(self) -> list[str]:
-        used_inputs = frozenset().union(*{feature.sources for feature in self.features})
+        used_inputs = _merge_sources(self.features)
         return [name for name in self.inputs if name in used_inputs]
 
     def find_interactions(self) -> dict[str, list[str]]:
@@ -74,19 +72,19 @@ class Lineage:
     def _create_untraced_features(self, names: Any) -> list[Feature]:
         return [Feature(str(name), str(name), self._all_inputs) for name in names]
 
-    def _trace_steps(self, steps: list[Any], inputs: list[Feature] | None) -> list[Feature] | None:
+    def _trace_steps(self, steps: list[Any], inputs: list[Feature]) -> list[Feature]:
         for step in steps:
             inputs = inputs if step in (None, "passthrough") else self._trace_step(step, inputs)
         return inputs
 
-    def _trace_step(self, step: Any, inputs: list[Feature] | None) -> list[Feature] | None:
-        """Return the output features of `step`, or None if it does not name them."""
+    def _trace_step(self, step: Any, inputs: list[Feature]) -> list[Feature]:
+        """Return the output features of `step`, or none if it does not name them."""
         if isinstance(step, FrozenEstimator):
             return self._trace_step(step.estimator, inputs)
         if isinstance(step, Pipeline):
             return self._trace_steps([part for _, part in step.steps], inputs)
         input_names: Any = getattr(step, "feature_names_in_", None)
-        if input_names is not None and (inputs is None or len(inputs) != len(input_names)):
+        if input_names is not None and len(inputs) != len(input_names):
             inputs = self._create_untraced_features(input_names)
         if input_names is None and inputs:
             input_names = [feature.name for feature in inputs]
@@ -94,7 +92,7 @@ class Lineage:
             names = [str(name) for name in step.get_feature_names_out(input_names)]
         except AttributeError:
             if not isinstance(step, ColumnTransformer):
-                return None
+                return []
             output_count = max(output_slice.stop for output_slice in step.output_indices_.values())
             names = [f"x{index}" for index in range(output_count)]
         if not inputs:
@@ -147,17 +145,15 @@ class Lineage:
         input_names = np.array(list(inputs), dtype=object)
         for key, transformer, selection in step.transformers_:
             output_slice = step.output_indices_[key]
-            if output_slice.stop > output_slice.start:
-                selected_inputs = [
-                    inputs[name] for name in _resolve_selection(input_names, selection)
-                ]
-                outputs = self._trace_steps([transformer], selected_inputs)
-                outputs = outputs or [
-                    Feature(name, name, _merge_sources(selected_inputs))
-                    for name in names[output_slice]
-                ]
-                pairs = zip(outputs, names[output_slice], strict=True)
-                features[output_slice] = [replace(feature, name=name) for feature, name in pairs]
+            if output_slice.stop == output_slice.start:
+                continue
+            selected = [inputs[name] for name in _resolve_selection(input_names, selection)]
+            output_names = names[output_slice]
+            outputs = self._trace_steps([transformer], selected)
+            outputs = outputs or [
+                Feature(name, name, _merge_sources(selected)) for name in output_names
+            ]
+            features[output_slice] = _rename_features(outputs, output_names)
         return features
 
     def _record_levels(self, encoder: Any, inputs: list[Feature]) -> None:
@@ -170,10 +166,8 @@ class Lineage:
             self.levels[feature.group] = [levels.pop(reference_index or 0), *levels]
 
 
-def get_feature_names(transformers: list[Any], estimator: Any) -> list[str]:
-    return [
-        feature.name for feature in Lineage(transformers, [], estimator._get_columns()).features
-    ]
+def _rename_features(features: list[Feature], names: list[str]) -> list[Feature]:
+    return [replace(feature, name=name) for feature, name in zip(features, names, strict=True)]
 
 
 def get_input_names(X: Any, steps: list[Any]) -> list[str]:
@@ -229,12 +223,9 @@ def _multiply_features(inputs: list[Feature], exponents: Any) -> Counter[str]:
 
 
 def _merge_sources(features: Any) -> frozenset[str]:
-    distinct_sources = {feature.sources for feature in features}
-    return (
-        distinct_sources.pop()
-        if len(distinct_sources) == 1
-        else frozenset().union(*distinct_sources)
-    )
+    """Features often share one large set, which is returned instead of a copy."""
+    source_sets = {feature.sources for feature in features}
+    return source_sets.pop() if len(source_sets) == 1 else frozenset().union(*source_sets)
 
 
 def validate_categories(X: Any, lineage: Lineage) -> None:

@@ -14,13 +14,18 @@ from sklearn.utils import _safe_indexing, get_tags
 from sklearn.utils.validation import check_is_fitted
 
 from ...estimators.base import LogisticEstimator
+from ...formula.blocks import to_matrix
 from ...formula.transformer import Formula
 from ...problem.columns import Columns
 from .target_leakage import learns_from_target
 
+CONTAINERS = (Pipeline, FeatureUnion, ColumnTransformer)
 
-def split_pipeline(model: Any) -> tuple[list[Any], LogisticEstimator]:
-    """Return the transformers in order, and the fitted estimator."""
+
+def split_pipeline(
+    model: Any, caller: str = "summarize", requires_fit: bool = True
+) -> tuple[list[Any], LogisticEstimator]:
+    """Return the transformers in order, and the estimator. Errors name the function `caller`."""
     transformers = []
     while isinstance(model, Pipeline):
         *earlier_steps, model = (step for _, step in model.steps)
@@ -28,10 +33,11 @@ def split_pipeline(model: Any) -> tuple[list[Any], LogisticEstimator]:
     if not isinstance(model, LogisticEstimator):
         hint = " Pass its best_estimator_." if hasattr(model, "best_estimator_") else ""
         raise ValueError(
-            "summarize takes an estimator from skl_torch_logreg, or a Pipeline that ends in one. "
+            f"{caller} takes an estimator from skl_torch_logreg, or a Pipeline that ends in one. "
             f"Got {type(model).__module__}.{type(model).__name__}.{hint}"
         )
-    check_is_fitted(model)
+    if requires_fit:
+        check_is_fitted(model)
     return transformers, model
 
 
@@ -41,7 +47,7 @@ def validate_steps(transformers: list[Any], X: Any, y: Any) -> None:
     Standard errors treat the rows and the columns as fixed.
     """
     reject_resampling(transformers)
-    for step, get_input in iterate_steps(transformers, lambda: X):
+    for step, get_input in iterate_steps(transformers, X):
         if not isinstance(step, FrozenEstimator) and _is_supervised(step, get_input, y):
             raise ValueError(
                 f"The step {type(step).__name__} learns from y, so standard errors that treat its "
@@ -51,7 +57,7 @@ def validate_steps(transformers: list[Any], X: Any, y: Any) -> None:
 
 
 def reject_resampling(transformers: list[Any]) -> None:
-    for step, _ in iterate_steps(transformers, lambda: None):
+    for step, _ in iterate_steps(transformers, None):
         if hasattr(step, "fit_resample"):
             raise ValueError(
                 f"The step {type(step).__name__} resamples the rows, so the model was not fitted "
@@ -78,33 +84,34 @@ def _is_supervised(step: Any, get_input: Callable[[], Any], y: Any) -> bool:
 _StepsWithInputs = Iterator[tuple[Any, Callable[[], Any]]]
 
 
-def iterate_steps(steps: list[Any], get_input: Callable[[], Any]) -> _StepsWithInputs:
+def iterate_steps(steps: list[Any], X: Any) -> _StepsWithInputs:
     """Yield the transformers in `steps`, at any depth. A FrozenEstimator is one transformer."""
+    return (pair for pair in walk_steps(steps, lambda: X) if not isinstance(pair[0], CONTAINERS))
+
+
+def walk_steps(steps: list[Any], get_input: Callable[[], Any]) -> _StepsWithInputs:
+    """Yield each of `steps`, and after each of the `CONTAINERS` the steps in it."""
     for step in steps:
-        if step not in (None, "passthrough"):
-            yield from _iterate_leaves(step, get_input)
-            get_input = cache(partial(_transform_input, step, get_input))
-
-
-def _iterate_leaves(step: Any, get_input: Callable[[], Any]) -> _StepsWithInputs:
-    if isinstance(step, Pipeline):
-        yield from iterate_steps([part for _, part in step.steps], get_input)
-    elif isinstance(step, FeatureUnion):
-        for _, part in step.transformer_list:
-            yield from iterate_steps([part], get_input)
-    elif isinstance(step, ColumnTransformer):
-        for name, part, columns in step.transformers_:
-            if step.output_indices_[name].stop > step.output_indices_[name].start:
-                yield from _iterate_leaves(part, partial(select_columns, columns, get_input))
-    elif not isinstance(step, str):
+        if step is None or isinstance(step, str):
+            continue
         yield step, get_input
+        if isinstance(step, Pipeline):
+            yield from walk_steps([part for _, part in step.steps], get_input)
+        elif isinstance(step, FeatureUnion):
+            for _, part in step.transformer_list:
+                yield from walk_steps([part], get_input)
+        elif isinstance(step, ColumnTransformer):
+            for name, part, columns in step.transformers_:
+                if step.output_indices_[name].stop > step.output_indices_[name].start:
+                    yield from walk_steps([part], partial(_select_columns, columns, get_input))
+        get_input = cache(partial(_transform_input, step, get_input))
 
 
 def _transform_input(step: Any, get_input: Callable[[], Any]) -> Any:
     return step.transform(get_input())
 
 
-def select_columns(columns: Any, get_input: Callable[[], Any]) -> Any:
+def _select_columns(columns: Any, get_input: Callable[[], Any]) -> Any:
     X = get_input()
     return _safe_indexing(X if hasattr(X, "shape") else np.array(X, object), columns, axis=1)
 
@@ -114,6 +121,6 @@ def transform_features(transformers: list[Any], X: Any, columns: Columns) -> Any
     for step in transformers:
         is_last_formula = step is transformers[-1] and isinstance(step, Formula)
         if is_last_formula and columns.names is None:
-            return step._create_block(X).to_matrix()
+            return to_matrix(step._create_block(X))
         X = step.transform(X)
     return X

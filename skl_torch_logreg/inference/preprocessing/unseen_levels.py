@@ -15,7 +15,7 @@ from .pipelines import iterate_steps
 def find_unseen_levels(transformers: list[Any], X: Any, row_count: int) -> NDArray[Any]:
     """Return a mask of the rows of X, which has `row_count` rows, that have such a level."""
     is_unseen = np.zeros(row_count, bool)
-    for step, get_input in iterate_steps(transformers, lambda: X):
+    for step, get_input in iterate_steps(transformers, X):
         if isinstance(step, FrozenEstimator):
             is_unseen |= find_unseen_levels([step.estimator], get_input(), row_count)
         elif isinstance(step, Formula):

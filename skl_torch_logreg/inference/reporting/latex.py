@@ -29,19 +29,16 @@ _ESCAPES = str.maketrans(
 def render_latex(summary: Estimates) -> str:
     columns = summary._get_table_columns()
     remarks = summary._get_remarks()
-    is_posterior = summary.interval_kind == "posterior"
     level = f"{100 * (1 - summary.alpha):g}\\%"
-    error_heading, interval_heading = (
-        ("Posterior SD", "posterior interval") if is_posterior else ("SE", "CI")
-    )
-    header = [
-        "Term",
-        "Coefficient",
-        error_heading,
-        "Odds ratio",
-        f"{level} {interval_heading}",
-        "$p$",
-    ]
+    header = ["Term", "Coefficient", "SE", "Odds ratio", f"{level} CI", "$p$"]
+    if summary.interval_kind == "posterior":  # it has no p-value
+        header = [
+            "Term",
+            "Coefficient",
+            "Posterior SD",
+            "Odds ratio",
+            f"{level} posterior interval",
+        ]
     body = []
     for term, group, row in iterate_rows_with_references(summary):
         if row is None:
@@ -50,27 +47,15 @@ def render_latex(summary: Estimates) -> str:
             values = {name: column[row] for name, column in columns.items()}
             cells = _format_cells(values, group is not None, remarks.get(term, ""))
         body.append([format_term(term).translate(_ESCAPES), *cells])
-    column_count = len(header) - 1 if is_posterior else len(header)  # a posterior has no p-value
+    column_count = len(header)
     header_line, *body_lines = (
         " & ".join(cells[:column_count]) + r" \\" for cells in (header, *body)
     )
-    begin_line = rf"\begin{{tabular}}{{l{'r' * (column_count - 1)}}}"
-    title = _format_paragraph(summary.title, column_count, _TITLE_WIDTH, "")
-    notes = [
-        line
-        for note in (*format_dispersion(summary), *summary.notes)
-        for line in _format_paragraph(note, column_count, _NOTE_WIDTH, r"\footnotesize ")
-    ]
-    lines = [
-        begin_line,
-        *title,
-        r"\toprule",
-        header_line,
-        r"\midrule",
-        *body_lines,
-        r"\bottomrule",
-        *notes,
-    ]
+    lines = [rf"\begin{{tabular}}{{l{'r' * (column_count - 1)}}}"]
+    lines += _format_paragraph(summary.title, column_count, _TITLE_WIDTH, "")
+    lines += [r"\toprule", header_line, r"\midrule", *body_lines, r"\bottomrule"]
+    for note in (*format_dispersion(summary), *summary.notes):
+        lines += _format_paragraph(note, column_count, _NOTE_WIDTH, r"\footnotesize ")
     return "\n".join([*lines, r"\end{tabular}"]) + "\n"
 
 

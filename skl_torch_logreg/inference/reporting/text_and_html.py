@@ -90,23 +90,15 @@ def _format_statistics(summary: Estimates) -> list[str]:
     elif not math.isnan(summary.deviance):
         lines.append(deviances)
     lines += format_dispersion(summary)
-    if summary.cov_type == "quasi" and not math.isnan(summary.lr_statistic):
-        lines.append(
-            f"F test: {summary.lr_statistic / summary.lr_df:,.2f} on {summary.lr_df:,g} and "
-            f"{summary.residual_df:,.0f} df, p-value {_format_p_value(summary.lr_p_value)}"
-        )
-    elif not math.isnan(summary.lr_statistic):
-        lines.append(
-            f"Likelihood-ratio test: {summary.lr_statistic:,.2f} on {summary.lr_df:,g} df, "
-            f"p-value {_format_p_value(summary.lr_p_value)}"
-        )
-    if not isinstance(summary._brant_tests, str) and not math.isnan(
-        (brant_test := summary._brant_tests[0][1]).p_value
-    ):
-        lines.append(
-            f"Brant's test of proportional odds: {brant_test.statistic:,.2f} on "
-            f"{brant_test.df:,g} df, p-value {_format_p_value(brant_test.p_value)}"
-        )
+    if summary.cov_type == "quasi":
+        f_statistic = summary.lr_statistic / summary.lr_df
+        df_suffix = f" and {summary.residual_df:,.0f}"
+        lines += _format_test("F test", f_statistic, summary.lr_df, summary.lr_p_value, df_suffix)
+    else:
+        test = summary.lr_statistic, summary.lr_df, summary.lr_p_value
+        lines += _format_test("Likelihood-ratio test", *test)
+    if not isinstance(summary._brant_tests, str):
+        lines += _format_test("Brant's test of proportional odds", *summary._brant_tests[0][1])
     if summary.concordance is not None:
         concordance = summary.concordance
         lines.append(
@@ -115,6 +107,12 @@ def _format_statistics(summary: Estimates) -> list[str]:
             f"Somers' D: {concordance.somers_d:.3f}   KS: {summary.ks:.3f}"
         )
     return lines
+
+
+def _format_test(name: str, value: float, df: float, p_value: float, suffix: str = "") -> list[str]:
+    """One line, or none if `p_value` is NaN. `suffix` follows `df`."""
+    line = f"{name}: {value:,.2f} on {df:,g}{suffix} df, p-value {_format_p_value(p_value)}"
+    return [] if math.isnan(p_value) else [line]
 
 
 def format_dispersion(summary: Estimates) -> list[str]:

@@ -34,7 +34,7 @@ def compute_fit_statistics(
     sampling: SamplingDesign,
     constant_combination: NDArray[Any] | None,
     has_lr_test: bool,
-) -> dict[str, float]:
+) -> dict[str, Any]:
     """Return the statistics, keyed by the attribute names of `Summary`."""
     rank = identification.rank
     # Each penalised parameter counts by the fraction of its information that is from the data.
