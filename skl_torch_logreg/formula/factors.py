@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 import pandas as pd
 from formulaic.transforms.contrasts import Contrasts, CustomContrasts, TreatmentContrasts
-from formulaic.utils.cast import as_columns
 from formulaic.utils.sentinels import UNSET
 from numpy.typing import NDArray
 from scipy.sparse import csr_array
@@ -20,7 +19,7 @@ from .columns import (
     validate_rows,
 )
 from .expressions import evaluate_expression, find_input_columns
-from .functions import Categories
+from .functions import Categories, split_columns
 from .parser import Variable
 from .row_independence import validate_row_independence
 
@@ -31,10 +30,10 @@ class Factor:
 
     expression: str
     is_column: bool
-    state: dict[str, Any]
+    state: dict[str, Any] = field(default_factory=dict)
     input_columns: list[str]  # the columns of X that it reads
     name: str
-    suffixes: list[str]  # appended to `name`, one for each output column
+    suffixes: list[str] = field(default_factory=list)  # appended to `name`, for each output column
     reduced_suffixes: list[str] | None = None  # None if it is never reduced
     is_boolean: bool = False  # as in R, it has an indicator for False unless it is reduced
     # The remaining fields apply to categorical factors only.
@@ -126,12 +125,7 @@ def fit_factor(
     if not input_columns:
         raise ValueError(f"{expression} uses no column of X.")
     factor = Factor(
-        expression=expression,
-        is_column=is_column,
-        state={},
-        input_columns=input_columns,
-        name=expression,
-        suffixes=[""],
+        expression=expression, is_column=is_column, input_columns=input_columns, name=expression
     )
     value = factor.evaluate(table)
     if not is_column:
@@ -151,16 +145,16 @@ def fit_factor(
     else:
         return factor, _fit_numeric_factor(factor, value, table)
     indices = _fit_levels(factor, value, table)
-    contrasts = value.contrasts
+    contrasts = _create_contrasts(value.contrasts)
     if factor.name in references:
-        if type(_create_contrasts(contrasts)) is not TreatmentContrasts:
+        if type(contrasts) is not TreatmentContrasts:
             raise ValueError(
                 f"reference has a level for {factor.name!r}, but {expression} uses a coding "
                 "without a reference level. Remove the entry from reference, or the coding from "
                 "the formula."
             )
         contrasts = TreatmentContrasts(references[factor.name])
-    _fit_contrasts(factor, _create_contrasts(contrasts), handle_unknown)
+    _fit_contrasts(factor, contrasts, handle_unknown)
     return factor, indices
 
 
@@ -177,8 +171,7 @@ def _read_numeric_values(
     value: Any, factor: Factor, table: Table
 ) -> tuple[list[Any], NDArray[Any]]:
     """Return the keys of the columns, and their values with shape (column_count, row_count)."""
-    columns = as_columns(value)
-    columns = dict(columns) if isinstance(columns, dict) else {None: columns}
+    columns = split_columns(value)
     numeric_values = np.empty((len(columns), table.row_count))
     for output, values in zip(numeric_values, columns.values(), strict=True):
         column = _convert_to_series(values, factor.name, table)

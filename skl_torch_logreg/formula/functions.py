@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 from formulaic.transforms import TRANSFORMS, stateful_transform
+from formulaic.utils.cast import as_columns
 
 from . import splines
 from .operators import convert_boolean
@@ -17,6 +18,12 @@ class Categories:
     data: Any
     contrasts: Any = None
     levels: Any = None
+
+
+def split_columns(value: Any) -> dict[Any, Any]:
+    """The columns of an expression's `value`, by key. The key of a single column is None."""
+    columns = as_columns(value.data if isinstance(value, Categories) else value)
+    return dict(columns) if isinstance(columns, dict) else {None: columns}
 
 
 def create_factor(x: Any, levels: Any = None) -> Categories:

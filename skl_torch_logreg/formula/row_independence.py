@@ -11,12 +11,11 @@ from typing import Any, NoReturn
 
 import numpy as np
 import pandas as pd
-from formulaic.utils.cast import as_columns
 from numpy.typing import NDArray
 
 from .columns import Table
 from .expressions import evaluate_expression, resolve_expression, resolve_function
-from .functions import Categories, has_fitted_parameters, is_elementwise
+from .functions import has_fitted_parameters, is_elementwise, split_columns
 from .operators import OPERATORS
 from .syntax import format_expression, is_quoted
 
@@ -30,7 +29,7 @@ def validate_row_independence(
     subexpressions = _list_unverified_subexpressions(expression, frozenset(input_columns))
     if subexpressions is None:
         return
-    outputs = _split_columns(value)
+    outputs = list(map(np.asarray, split_columns(value).values()))
     if any(output.shape != (table.row_count,) for output in outputs):
         raise ValueError(f"{expression} does not return one value for each row of X.")
     sort_keys = [*(np.asarray(table[name]) for name in input_columns), *outputs[:1]]
@@ -40,13 +39,12 @@ def validate_row_independence(
     ]
     for row_indices, subset in subsets:
         try:
-            results = _split_columns(evaluate_expression(expression, input_columns, subset, state))
+            results = split_columns(evaluate_expression(expression, input_columns, subset, state))
         except ValueError:
             _raise_dependence_error(expression)
-        if len(results) != len(outputs) or not all(
-            _is_close(result, output[row_indices])
-            for result, output in zip(results, outputs, strict=True)
-        ):
+        expected = [output[row_indices] for output in outputs]
+        actual = list(map(np.asarray, results.values()))
+        if len(actual) != len(expected) or not all(map(_is_close, actual, expected)):
             _raise_dependence_error(expression)
     tables = [table, *(subset for row_indices, subset in subsets if len(row_indices) == 1)]
     if any(
@@ -89,11 +87,6 @@ def _is_statistic(
     if [result.tolist() for result in results] == [table.row_count for table in tables]:
         return False  # the row count, as in `np.zeros(len(x))`
     return not all(_is_close(result, results[0]) for result in results[1:])
-
-
-def _split_columns(value: Any) -> list[NDArray[Any]]:
-    columns = as_columns(value.data if isinstance(value, Categories) else value)
-    return list(map(np.asarray, columns.values() if isinstance(columns, dict) else [columns]))
 
 
 def _is_close(actual: NDArray[Any], expected: NDArray[Any]) -> bool:

@@ -61,7 +61,6 @@ def build_summary(
     has_lr_test = lr_test_restriction is None and not fit.spec.firth
     interactions = lineage.find_interactions()
     feature_groups = index_groups(feature.group for feature in lineage.features)
-    weights = fit.dataset.weights
     summary = Summary(
         title=notes.create_title(fit, order),
         notes=[],
@@ -86,7 +85,7 @@ def build_summary(
         _lr_test_restriction=_FIRTH_LR_TEST_RESTRICTION if fit.spec.firth else lr_test_restriction,
         _brant_tests=compute_brant_tests(fit, sampling, rank, feature_groups, interactions),
         _interactions=interactions,
-        _is_weighted=weights is not None and bool(weights.min() < weights.max()),
+        _is_weighted=bool(fit.weights.min() < fit.weights.max()),
         **compute_ranking_statistics(fit),
         **statistics,
     )

@@ -77,11 +77,8 @@ class HistoryDisplay:
         return self
 
     def _find_splits(self, metric: str) -> list[str]:
-        return [
-            split
-            for split in _SPLIT_NAMES
-            if any(f"{split}_{metric}" in row for row in self.history)
-        ]
+        keys = set().union(*self.history)
+        return [split for split in _SPLIT_NAMES if f"{split}_{metric}" in keys]
 
     def _plot_metric(
         self, ax: Any, metric: str, metric_label: str, name: str | None, linestyle: str = "-"

@@ -9,13 +9,13 @@ from scipy.sparse import issparse
 from scipy.special import expit, logit
 from sklearn.base import BaseEstimator
 from sklearn.model_selection import FixedThresholdClassifier
-from sklearn.utils.validation import check_consistent_length, check_is_fitted, column_or_1d
+from sklearn.utils.validation import check_consistent_length, column_or_1d
 
 from ..lazy_imports import to_host
 from ..problem.frames import get_column_names
 from ..sklearn_private import get_tuned_positive_label
 from .axes import REFERENCE_LINE_STYLE, escape_mathtext, resolve_axes
-from .meta_estimators import THRESHOLD_CLASSIFIERS, iterate_nested_estimators
+from .meta_estimators import THRESHOLD_CLASSIFIERS, iterate_nested_estimators, unwrap_fitted_model
 
 _TOLERANCE = 1e-4  # exceeds the rounding error of float32 logits
 
@@ -128,9 +128,7 @@ class SigmoidDisplay:
 
 
 def _read_labels(estimator: BaseEstimator, X: Any, y: Any) -> tuple[list[Any], NDArray[Any]]:
-    *_, model = iterate_nested_estimators(estimator)
-    check_is_fitted(model)
-    classes = model.classes_.tolist()
+    classes = unwrap_fitted_model(estimator, "classes_", "a classifier").classes_.tolist()
     if len(classes) != 2:
         raise ValueError(f"estimator must be binary, but it has {len(classes)} classes.")
     y = column_or_1d(to_host(y))

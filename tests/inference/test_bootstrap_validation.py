@@ -14,7 +14,7 @@ from sklearn import linear_model
 from sklearn.base import clone
 from sklearn.compose import make_column_transformer
 from sklearn.exceptions import FitFailedWarning
-from sklearn.feature_selection import SelectKBest
+from sklearn.feature_selection import SelectFpr, SelectKBest
 from sklearn.metrics import brier_score_loss, roc_auc_score
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import FunctionTransformer, OneHotEncoder, StandardScaler
@@ -85,6 +85,14 @@ def test_metrics_match_reference_loop(steps, params, is_batched, monkeypatch):
     assert_matches_loop(validate_bootstrap(model, X, Y, n_resamples=RESAMPLE_COUNT), model, X)
     assert any(call.args[1].ndim == 2 for call in spy.call_args_list) == is_batched
     assert not model[-1].__sklearn_is_fitted__()
+
+
+@pytest.mark.filterwarnings("ignore:No features were selected")
+def test_selector_without_output_is_refitted():
+    data = X.assign(u=X["w"])
+    model = make_pipeline(create_encoder(SelectFpr(alpha=0.05)), LogisticRegression(tol=1e-12))
+    assert clone(model).fit(data, Y)[-1].n_features_in_ == 3
+    assert_matches_loop(validate_bootstrap(model, data, Y, n_resamples=RESAMPLE_COUNT), model, data)
 
 
 def test_missing_level_is_handled_as_in_reference_loop():

@@ -330,6 +330,15 @@ def test_an_empty_column_has_the_prior_variance():
     assert_allclose(summarize(fit_unpenalized(X, TABLE_Y, C=4), X, TABLE_Y).std_err[2:], 2)
 
 
+@pytest.mark.parametrize("fit_intercept", [False, True])
+@pytest.mark.parametrize("bounds", [None, (0.5, 0.5)])
+def test_null_deviance_is_independent_of_the_prior(fit_intercept, bounds):
+    model = TorchLogisticClassifier(fit_intercept=fit_intercept, bounds=bounds)
+    expected = summarize(model.fit(TABLE_X, TABLE_Y), TABLE_X, TABLE_Y)
+    model.set_params(prior_coef=[[2.0]]).fit(TABLE_X, TABLE_Y)
+    assert_allclose(summarize(model, TABLE_X, TABLE_Y).null_deviance, expected.null_deviance)
+
+
 def test_cross_validated_model():
     X, y = simulate_data()
     model = TorchLogisticClassifierCV(Cs=[0.05, 0.5], cv=3).fit(X, y)

@@ -24,14 +24,13 @@ def compute_dispersion(
     residual_df = max(sampling.unit_count * (len(fit.classes) - 1) - param_count, 0)
     if residual_df == 0:
         return math.nan, 0.0
-    trials = np.ones(dataset.shape[0]) if dataset.weights is None else dataset.weights
     logits = fit.likelihood.logits.numpy()
     if fit.family == "binary":
         logits = np.insert(logits, 0, 0.0, axis=1)
-    has_trials = trials > 0
+    has_trials = fit.weights > 0
     expected = softmax(logits[has_trials], axis=1).clip(np.finfo(float).tiny)
     observed = dataset.proportions[has_trials][:, dataset.compute_class_totals() > 0]
-    chi_squared = trials[has_trials] @ ((observed - expected) ** 2 / expected).sum(axis=1)
+    chi_squared = fit.weights[has_trials] @ ((observed - expected) ** 2 / expected).sum(axis=1)
     return float(chi_squared / residual_df), residual_df
 
 

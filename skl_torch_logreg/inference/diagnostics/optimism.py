@@ -28,7 +28,12 @@ _SLOPE_TOLERANCE = 1e-8
 
 def estimate_optimism(model: Any, X: Any, y: Any, resample_count: int, random_state: Any) -> Any:
     """Compute the frame that `validate_bootstrap` documents."""
-    _validate_model(model)
+    _, estimator = split_pipeline(model, "validate_bootstrap", requires_fit=False)
+    if (target_type := getattr(estimator, "target_type", None)) in ("proportions", "multilabel"):
+        raise ValueError(
+            "validate_bootstrap needs one binary label for each row, but the estimator has "
+            f"target_type={target_type!r}."
+        )
     rng = np.random.default_rng(random_state)
     X, y = indexable(to_host(require_in_process(X, "validate_bootstrap")), to_host(y))
     fitter = _ResampleFitter(model, X, y)
@@ -51,15 +56,6 @@ def estimate_optimism(model: Any, X: Any, y: Any, resample_count: int, random_st
         emit_warning(f"In at least one bootstrap resample: {message}", category)
     training, test = np.concatenate(batches, axis=1)
     return _tabulate_metrics(apparent, training, test)
-
-
-def _validate_model(model: Any) -> None:
-    _, estimator = split_pipeline(model, "validate_bootstrap", requires_fit=False)
-    if (target_type := getattr(estimator, "target_type", None)) in ("proportions", "multilabel"):
-        raise ValueError(
-            "validate_bootstrap needs one binary label for each row, but the estimator has "
-            f"target_type={target_type!r}."
-        )
 
 
 class _ResampleFitter:

@@ -40,13 +40,12 @@ def find_unidentified_rows(training_set: TrainingSet, leverages: NDArray[Any]) -
         return GeneralizedInverse(design.compute_grams(is_included.double())[0].numpy(), is_free)
 
     root = torch.from_numpy(invert_gram(has_weight).root)
+    layout = Layout(design.shape[1], 1, 1)
+    row_slices = split_range(len(leverages), MAX_SCRATCH_ENTRIES // len(is_free))
     norms = [
-        compute_logit_covariances(design.select_rows(rows), Layout(design.shape[1], 1, 1), root)[
-            :, 0
-        ]
-        for rows in split_range(len(leverages), MAX_SCRATCH_ENTRIES // len(is_free))
+        compute_logit_covariances(design.select_rows(part), layout, root) for part in row_slices
     ]
-    is_candidate = (torch.cat(norms) > _MIN_CANDIDATE_LEVERAGE) & has_weight
+    is_candidate = (torch.cat(norms)[:, 0] > _MIN_CANDIDATE_LEVERAGE) & has_weight
     is_unidentified = is_candidate[:, 0].numpy().copy()
     if is_unidentified.any():  # an outlier also has a leverage near 1, but lies in the span
         rows = design.select_rows(is_candidate.nonzero()[:, 0]).to_dense(torch.float64).numpy()

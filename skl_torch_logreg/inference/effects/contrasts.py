@@ -11,7 +11,7 @@ from scipy import sparse
 from ..preprocessing.unseen_levels import find_unseen_levels
 from ..reporting.frame_metadata import label_coefficients
 from ..results.estimates import Estimates, compute_odds_ratios
-from ..results.predictor import UNIDENTIFIED_NOTE, UNSEEN_LEVEL_NOTE, apply_affine_map
+from ..results.predictor import UNIDENTIFIED_NOTE, UNSEEN_LEVEL_NOTE, apply_linear_map
 from .rows import create_row_index, map_row_blocks
 
 _NO_STD_ERR_NOTE = "no standard error: depends on a bound, or on too few clusters"
@@ -80,22 +80,19 @@ def _estimate_logits(summary: Estimates, differences: Any) -> tuple[NDArray[Any]
     equation_count = len(predictor.classes) - 1 if predictor.family == "multinomial" else 1
 
     def select_slopes(term_values: NDArray[Any]) -> NDArray[Any]:
-        """The coefficient matrix with intercepts of zero, since they cancel in a difference."""
-        slopes = predictor.to_coefficient_matrix(term_values)[:, :equation_count].copy()
-        slopes[-1] = 0.0
-        return slopes
+        return predictor.to_coefficient_matrix(term_values)[:-1, :equation_count].copy()
 
     slope_covariance = summary._covariance.map(select_slopes)
 
     def compute_std_errs(block: Any) -> tuple[NDArray[Any], NDArray[Any]]:
-        covariance = slope_covariance.map(partial(apply_affine_map, block))
+        covariance = slope_covariance.map(partial(apply_linear_map, block))
         return covariance.compute_std_errs(), covariance.find_undetermined()
 
-    estimates = apply_affine_map(differences, select_slopes(summary.coef))
+    estimates = differences @ select_slopes(summary.coef)
     std_errs, is_undetermined = map_row_blocks(compute_std_errs, differences, summary)
     bounded_terms = set(summary.at_bound)
     is_at_bound = np.array([term in bounded_terms for term in summary.terms], float)
-    depends_on_bound = apply_affine_map(abs(differences), select_slopes(is_at_bound)) != 0
+    depends_on_bound = abs(differences) @ select_slopes(is_at_bound) != 0
     is_fixed = (std_errs == 0) & (estimates != 0)
     std_errs[depends_on_bound | is_fixed] = np.nan
     estimates[is_undetermined] = np.nan

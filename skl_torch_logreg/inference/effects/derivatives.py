@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,24 +17,20 @@ _RELATIVE_TOLERANCE = 0.01  # between two estimates of one row's slope
 _NEGLIGIBLE_RELATIVE_SLOPE = 1e-3  # relative to the mean slope
 
 
-class FeatureDerivatives(NamedTuple):
-    matrix: Any  # (row_count, feature_count), dense or sparse, or None if there is no derivative
-    note: str
-
-
 def differentiate_features(
     compute_features: Callable[[NDArray[Any]], Any],
     values: NDArray[Any],
     is_used: NDArray[Any],
     feature_scales: NDArray[Any],
-) -> FeatureDerivatives:
+) -> tuple[Any, str]:
     """The derivative of `compute_features` at `values`, in the rows where `is_used` is True.
 
+    Return a dense or sparse matrix, or None if there is no derivative, and a note for the user.
     A row at a jump, or at a limit of the domain, gets the derivative on its continuous side.
     `feature_scales` converts each feature to logits, in which the tolerances apply.
     """
     if not is_used.any():
-        return FeatureDerivatives(None, "no slope: the column has no values")
+        return None, "no slope: the column has no values"
     differences = _FiniteDifferences(compute_features, values, is_used, feature_scales)
     forward = differences.compute_slopes(_FORWARD_STEP_FACTOR)
     backward = differences.compute_slopes(_BACKWARD_STEP_FACTOR)
@@ -60,9 +56,7 @@ def differentiate_features(
         uses_forward = forward.norms <= norm_limits[0]
         uses_backward = backward.norms <= norm_limits[1]
         if (singular_row_count := np.count_nonzero(is_used & ~uses_forward & ~uses_backward)) > 0:
-            return FeatureDerivatives(
-                None, f"no slope: no finite derivative in {singular_row_count:,} of the rows"
-            )
+            return None, f"no slope: no finite derivative in {singular_row_count:,} of the rows"
         has_jump = ((forward.norms > norm_limits[0]) | (backward.norms > norm_limits[1])).any()
     # Weighting each side by the other's step cancels the first-order error.
     forward_weights = np.where(uses_forward, -_BACKWARD_STEP_FACTOR, 0.0)
@@ -72,10 +66,10 @@ def differentiate_features(
     matrix = forward_part + _scale_rows(backward.matrix, backward_weights / total_weights)
     has_zero_slope = _find_zero_columns(matrix)
     if has_zero_slope.all():
-        return FeatureDerivatives(None, "no slope: a step function, or constant in these rows")
+        return None, "no slope: a step function, or constant in these rows"
     if has_zero_slope.any() and not has_jump:  # a jump may lie between the rows
         has_jump = differences.find_varying_features()[has_zero_slope].any()
-    return FeatureDerivatives(matrix, "excludes the jumps in this column" if has_jump else "")
+    return matrix, "excludes the jumps in this column" if has_jump else ""
 
 
 @dataclass
@@ -84,24 +78,20 @@ class _Slopes:
     norms: NDArray[Any]  # of each row, in logits. NaN where the step leaves the domain.
 
 
+@dataclass
 class _FiniteDifferences:
-    def __init__(
-        self,
-        compute_features: Callable[[NDArray[Any]], Any],
-        values: NDArray[Any],
-        is_used: NDArray[Any],
-        feature_scales: NDArray[Any],
-    ) -> None:
-        self._compute_features = compute_features
-        self._features = compute_features(values)
-        self._values = values
-        self._is_used = is_used
-        self._scales = feature_scales
-        self.column_scale = values[is_used].std() or abs(values[is_used]).max() or 1.0
+    _compute_features: Callable[[NDArray[Any]], Any]
+    _values: NDArray[Any]
+    _is_used: NDArray[Any]
+    _scales: NDArray[Any]
+
+    def __post_init__(self) -> None:
+        self._features = self._compute_features(self._values)
+        used_values = self._values[self._is_used]
+        self.column_scale = used_values.std() or abs(used_values).max() or 1.0
         # A step in proportion to the value keeps log(x) defined.
-        self._steps = RELATIVE_STEP * abs(values).clip(
-            RELATIVE_STEP * self.column_scale, self.column_scale
-        )
+        min_magnitude = RELATIVE_STEP * self.column_scale
+        self._steps = RELATIVE_STEP * abs(self._values).clip(min_magnitude, self.column_scale)
 
     def compute_slopes(self, step_factor: float) -> _Slopes:
         """One-sided difference quotients. The sign of `step_factor` selects the side."""

@@ -12,7 +12,12 @@ from ...problem.targets import read_weights, require_positive_weight
 from ..preprocessing.unseen_levels import find_unseen_levels
 from ..reporting.frame_metadata import label_probabilities
 from ..results.estimates import Estimates
-from ..results.predictor import UNIDENTIFIED_NOTE, UNSEEN_LEVEL_NOTE, apply_affine_map
+from ..results.predictor import (
+    UNIDENTIFIED_NOTE,
+    UNSEEN_LEVEL_NOTE,
+    apply_affine_map,
+    apply_linear_map,
+)
 from .counterfactuals import DependentFeatures, create_counterfactuals
 from .derivatives import RELATIVE_STEP, differentiate_features
 
@@ -147,7 +152,7 @@ class _EffectEstimator:
         logit_slopes = derivatives @ self._coefficient_matrix[indices]
         jacobians = self._jacobians * weights[:, None, None]
         gradients = self._differentiate_gradients(logit_slopes, weights)
-        gradients[indices] += _multiply_transposed(derivatives, jacobians)
+        gradients[indices] += apply_linear_map(derivatives.T, jacobians)
         slopes = np.einsum("ijk,ik->j", jacobians, logit_slopes)
         change = _MeanPrediction(slopes, gradients, derivatives.T @ weights)
         return self._create_effect(name, "slope", indices, change, note)
@@ -156,9 +161,11 @@ class _EffectEstimator:
         """The derivative of the gradients along `logit_slopes`, by a central difference."""
         max_slopes = abs(logit_slopes).max(1, keepdims=True)
         steps = RELATIVE_STEP / np.where(max_slopes > 0, max_slopes, 1.0)
-        _, upper = self._predictor.compute_probabilities(self._logits + steps * logit_slopes)
-        _, lower = self._predictor.compute_probabilities(self._logits - steps * logit_slopes)
-        return self._sum_gradients((upper - lower) * (weights[:, None] / (2 * steps))[..., None])
+        shifts = steps * logit_slopes
+        change = self._predictor.compute_probabilities(self._logits + shifts)[1]
+        change -= self._predictor.compute_probabilities(self._logits - shifts)[1]
+        change *= (weights / (2 * steps[:, 0]))[:, None, None]
+        return self._sum_gradients(change)
 
     def _predict_level(
         self, dependent: DependentFeatures, other_logits: Any, level: Any
@@ -173,13 +180,13 @@ class _EffectEstimator:
         if features.shape[0] == 1:
             jacobians = gradients[-1:]
             weights = np.ones(1)
-        gradients[dependent.indices] = _multiply_transposed(features, jacobians)
+        gradients[dependent.indices] = apply_linear_map(features.T, jacobians)
         return _MeanPrediction(self._weights @ probabilities, gradients, features.T @ weights)
 
     def _sum_gradients(self, jacobians: NDArray[Any]) -> NDArray[Any]:
         """Convert each row's `jacobians` for its logits to a sum for the coefficient matrix."""
-        slope_gradients = _multiply_transposed(self._counterfactuals.features, jacobians)
-        return np.concatenate((slope_gradients, jacobians.sum(0, keepdims=True)))
+        slope_gradients = apply_linear_map(self._counterfactuals.features.T, jacobians)
+        return np.concatenate((slope_gradients, np.einsum("ijk->jk", jacobians)[None]))
 
     def _create_effect(
         self, name: str, contrast: str, indices: Any, change: _MeanPrediction, note: str = ""
@@ -202,11 +209,6 @@ class _EffectEstimator:
         elif np.isnan(std_errs).any():
             note = "; ".join(filter(None, [note, "no standard error: see the summary's notes"]))
         return _Effect(name, contrast, estimates, std_errs, note)
-
-
-def _multiply_transposed(features: Any, jacobians: NDArray[Any]) -> NDArray[Any]:
-    """`features.T @ jacobians`, for dense or sparse `features` and `jacobians` with three axes."""
-    return (features.T @ jacobians.reshape(len(jacobians), -1)).reshape(-1, *jacobians.shape[1:])
 
 
 def _find_levels(column: Any, name: str, encoded_levels: list[Any] | None) -> list[Any] | None:

@@ -32,6 +32,7 @@ class Fit:
         self.estimator = estimator
         self.dataset = dataset
         self.spec = spec
+        self.weights = np.ones(dataset.shape[0]) if dataset.weights is None else dataset.weights
         # Empty columns are kept, since each has a row in the table.
         training_set = TrainingSet(dataset, spec, CPU, keeps_columns=True)
         self.family = "ordinal" if training_set.is_ordinal else training_set.family.name

@@ -29,7 +29,9 @@ class Likelihood:
     @classmethod
     def from_params(cls, shard: Shard, params: Tensor) -> Self:
         """The offsets of `shard` are ignored, so `params` must include any prior."""
-        logits = torch.cat([block.forward(block.design, params) for block in shard.blocks])
+        parts = [block.forward(block.design, params) for block in shard.blocks]
+        # Sums over a few classes vectorise only if the logits are stored by class.
+        logits = torch.cat([part.T for part in parts], 1).T
         return cls(shard, logits, torch.zeros_like(logits, dtype=torch.bool))
 
     def iterate_blocks(self) -> Iterator[tuple[Block, Tensor]]:

@@ -1,5 +1,6 @@
 """A summary's copy of the model, which maps raw rows to probabilities and their derivatives."""
 
+import math
 from copy import deepcopy
 from dataclasses import dataclass
 from typing import Any, Self
@@ -119,9 +120,12 @@ class Predictor:
         return probabilities, signs * (upper_tails * lower_tails)[:, None, :]
 
 
+def apply_linear_map(matrix: Any, values: NDArray[Any]) -> NDArray[Any]:
+    """`matrix @ values`, for a dense or sparse `matrix` and `values` with any number of axes."""
+    product = matrix @ values.reshape(len(values), math.prod(values.shape[1:]))
+    return product.reshape(matrix.shape[0], *values.shape[1:])
+
+
 def apply_affine_map(features: Any, coefficient_matrix: NDArray[Any]) -> NDArray[Any]:
     """`[features, 1] @ coefficient_matrix`, which may have any number of axes."""
-    flattened = coefficient_matrix.reshape(len(coefficient_matrix), coefficient_matrix[0].size)
-    return (features @ flattened[:-1] + flattened[-1]).reshape(
-        features.shape[0], *coefficient_matrix.shape[1:]
-    )
+    return apply_linear_map(features, coefficient_matrix[:-1]) + coefficient_matrix[-1]

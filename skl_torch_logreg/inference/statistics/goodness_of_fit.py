@@ -13,7 +13,6 @@ from torch.nn.functional import pad
 from ...metrics import concordance, ks_statistic
 from ...objective.penalty import Penalty
 from ...objective.tolerance import Tolerance
-from ...problem.dataset import LocalDataset
 from ...solvers.driver import Solver
 from ...solvers.factorization import MIN_PIVOT
 from ...solvers.generalized_inverse import GeneralizedInverse, compute_squared_row_norms
@@ -49,7 +48,7 @@ def compute_fit_statistics(
     statistics["pseudo_r2"] = 1 - loss / null_loss
     if sampling.is_survey:  # only a ratio is invariant to the scale of the weights
         return statistics
-    saturated_loss, log_multinomial_coefficient = _compute_grouped_constants(fit.dataset)
+    saturated_loss, log_multinomial_coefficient = _compute_grouped_constants(fit)
     deviance = 2 * (loss - saturated_loss)
     statistics.update(deviance=deviance, null_deviance=2 * (null_loss - saturated_loss))
     is_quasi = sampling.cov_type == "quasi"
@@ -70,20 +69,19 @@ def compute_fit_statistics(
     return statistics
 
 
-def _compute_grouped_constants(dataset: LocalDataset) -> tuple[float, float]:
+def _compute_grouped_constants(fit: Fit) -> tuple[float, float]:
     """For proportions, return the saturated model's loss and the log multinomial coefficient.
 
     These constants make the deviance and the likelihood equal those of R's binomial family.
     """
-    if dataset.proportions is None:
+    if (proportions := fit.dataset.proportions) is None:
         return 0.0, 0.0
-    trials = np.ones(dataset.shape[0]) if dataset.weights is None else dataset.weights
-    counts = trials[:, None] * dataset.proportions
+    counts = fit.weights[:, None] * proportions
     are_integers = np.allclose(counts, counts.round(), rtol=0, atol=1e-3)
     log_multinomial_coefficient = (
-        gammaln(trials + 1).sum() - gammaln(counts.round() + 1).sum() if are_integers else 0.0
+        gammaln(fit.weights + 1).sum() - gammaln(counts.round() + 1).sum() if are_integers else 0.0
     )
-    return float(trials @ entr(dataset.proportions).sum(1)), float(log_multinomial_coefficient)
+    return float(fit.weights @ entr(proportions).sum(1)), float(log_multinomial_coefficient)
 
 
 def compute_ranking_statistics(fit: Fit) -> dict[str, Any]:
@@ -93,7 +91,7 @@ def compute_ranking_statistics(fit: Fit) -> dict[str, Any]:
     logits = fit.likelihood.logits[:, 0].numpy()
     weights = fit.dataset.weights
     if fit.dataset.proportions is not None:  # expand each row into one weighted row for each class
-        weights = (fit.dataset.proportions.T * (1.0 if weights is None else weights)).ravel()
+        weights = (fit.dataset.proportions.T * fit.weights).ravel()
         is_event = np.repeat([False, True], len(logits))
         logits = np.tile(logits, 2)
     return {

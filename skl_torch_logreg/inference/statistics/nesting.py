@@ -39,8 +39,7 @@ class ModelSketch:
     def build(cls, fit: Fit, identification: Identification) -> Self:
         X = to_host(fit.dataset.X)
         layout = fit.data.layout
-        weights = np.ones(X.shape[0]) if fit.dataset.weights is None else fit.dataset.weights
-        has_weight = weights > 0
+        has_weight = fit.weights > 0
         rng = np.random.default_rng(0)
         row_count = int(np.count_nonzero(has_weight))
         buckets = np.resize(rng.permutation(min(row_count, MAX_BUCKET_COUNT)), row_count)
@@ -74,7 +73,7 @@ class ModelSketch:
             (min(bucket_count, row_count), X.shape[0]),
         )
         return cls(
-            checksum=float(abs(multipliers) @ _encode_outcomes(fit, weights)[has_weight]),
+            checksum=float(abs(multipliers) @ _encode_outcomes(fit)[has_weight]),
             logits=np.bincount(buckets, logits + offset),
             logit_norm=float(np.linalg.norm(logits)),
             bucket_count=bucket_count,
@@ -107,8 +106,8 @@ class ModelSketch:
         return bool(residual_norm <= _RESIDUAL_TOLERANCE * smaller.logit_norm)
 
 
-def _encode_outcomes(fit: Fit, weights: NDArray[Any]) -> NDArray[Any]:
+def _encode_outcomes(fit: Fit) -> NDArray[Any]:
     """One positive number for each row, from its weight and its label or proportions."""
     codes = np.arange(1.0, len(fit.dataset.classes) + 1)
     proportions = fit.dataset.proportions
-    return weights * (codes[fit.dataset.labels] if proportions is None else proportions @ codes)
+    return fit.weights * (codes[fit.dataset.labels] if proportions is None else proportions @ codes)

@@ -36,8 +36,8 @@ class ProfileLikelihood:
         self._likelihood = identification.likelihood
         self._root = identification.inverse.root * fit.weight_unit**-0.5
         self._identity = np.eye(self._root.shape[1])
-        initial_point = self._evaluate(np.zeros(len(self._identity)))
-        self._optimum = self._minimize(initial_point, self._identity.copy(), initial_point.loss)
+        self._optimum = self._evaluate(np.zeros(len(self._identity)))
+        self._optimum = self._minimize(self._optimum, self._identity.copy())
 
     def compute_lr_test(self, contrasts: Any) -> HypothesisTest:
         """The likelihood-ratio test that `contrasts @ params` is zero."""
@@ -46,15 +46,12 @@ class ProfileLikelihood:
         target = -contrasts @ self._fit.params.numpy()
         point = self._optimum
         for _ in range(_MAX_TRIALS):
-            point, is_full_step = self._take_finite_step(
-                point, pseudoinverse @ (target - constraints @ point.position)
-            )
-            point = self._minimize(
-                point, self._identity - pseudoinverse @ constraints, self._optimum.loss
-            )
+            step = pseudoinverse @ (target - constraints @ point.position)
+            point, is_full_step = self._take_finite_step(point, step)
+            point = self._minimize(point, self._identity - pseudoinverse @ constraints)
             if is_full_step:
                 return HypothesisTest.from_statistic(
-                    max(2 * (point.loss - self._optimum.loss), 0), len(constraints)
+                    self._compute_statistic(point), len(constraints)
                 )
         raise _create_convergence_error()
 
@@ -78,12 +75,10 @@ class ProfileLikelihood:
         bracket_lower = 0.0
         bracket_upper = math.inf
         for _ in range(_MAX_TRIALS):
-            point = self._minimize(
-                self._take_finite_step(point, step)[0], inverse_hessian, optimum.loss
-            )
+            point = self._minimize(self._take_finite_step(point, step)[0], inverse_hessian)
             offset = point.position - optimum.position
             distance = offset @ direction
-            z = math.sqrt(max(2 * (point.loss - optimum.loss), 0))
+            z = math.sqrt(self._compute_statistic(point))
             if z < quantile:
                 bracket_lower = distance
             else:
@@ -96,28 +91,28 @@ class ProfileLikelihood:
             step = offset * (next_distance / distance - 1)
         raise _create_convergence_error()
 
+    def _compute_statistic(self, point: _Point) -> float:
+        return max(2 * (point.loss - self._optimum.loss), 0)
+
     def _take_finite_step(self, point: _Point, step: NDArray[Any]) -> tuple[_Point, bool]:
         """Halve `step` until the loss is finite. Also return whether the full step was taken."""
         for halving_count in range(_MAX_TRIALS):
-            if math.isfinite(
-                (trial_point := self._evaluate(point.position + step / 2**halving_count)).loss
-            ):
+            trial_point = self._evaluate(point.position + step / 2**halving_count)
+            if math.isfinite(trial_point.loss):
                 return trial_point, halving_count == 0
         raise _create_convergence_error()
 
-    def _minimize(self, point: _Point, inverse_hessian: NDArray[Any], min_loss: float) -> _Point:
+    def _minimize(self, point: _Point, inverse_hessian: NDArray[Any]) -> _Point:
         """Run BFGS within the range of `inverse_hessian`, which is updated in place."""
         for _ in range(_MAX_STEPS):
             step = -inverse_hessian @ point.gradient
             predicted_decrease = -point.gradient @ step
-            if predicted_decrease < _TOLERANCE * max(point.loss - min_loss, 1) + 1e-14 * abs(
-                point.loss
-            ):
+            tolerance = _TOLERANCE * max(point.loss - self._optimum.loss, 1)
+            if predicted_decrease < tolerance + 1e-14 * abs(point.loss):
                 return point
             for _ in range(_MAX_TRIALS):
-                if (
-                    trial_point := self._evaluate(point.position + step)
-                ).loss <= point.loss - 1e-4 * predicted_decrease:
+                trial_point = self._evaluate(point.position + step)
+                if trial_point.loss <= point.loss - 1e-4 * predicted_decrease:
                     break
                 step = step / 3
                 predicted_decrease = predicted_decrease / 3
