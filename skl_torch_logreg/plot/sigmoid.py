@@ -1,5 +1,6 @@
 """The fitted sigmoid over the data, with the decision threshold and the misclassified rows."""
 
+from dataclasses import dataclass
 from typing import Any, Self
 
 import numpy as np
@@ -8,17 +9,18 @@ from scipy.sparse import issparse
 from scipy.special import expit, logit
 from sklearn.base import BaseEstimator
 from sklearn.model_selection import FixedThresholdClassifier
-from sklearn.utils.validation import check_consistent_length, check_is_fitted, column_or_1d
+from sklearn.utils.validation import check_consistent_length, column_or_1d
 
 from ..lazy_imports import to_host
 from ..problem.frames import get_column_names
 from ..sklearn_private import get_tuned_positive_label
 from .axes import REFERENCE_LINE_STYLE, escape_mathtext, resolve_axes
-from .meta_estimators import THRESHOLD_CLASSIFIERS, iterate_nested_estimators
+from .meta_estimators import THRESHOLD_CLASSIFIERS, iterate_nested_estimators, unwrap_fitted_model
 
 _TOLERANCE = 1e-4  # exceeds the rounding error of float32 logits
 
 
+@dataclass(kw_only=True, eq=False, repr=False)
 class SigmoidDisplay:
     """The curve `expit(slope * x + intercept)`, with positive rows at 1 and negative ones at 0.
 
@@ -43,26 +45,14 @@ class SigmoidDisplay:
     correct_, false_positives_, false_negatives_ : matplotlib PathCollection
     """
 
-    def __init__(
-        self,
-        *,
-        x: NDArray[Any],
-        is_positive: NDArray[Any],
-        is_predicted_positive: NDArray[Any],
-        slope: float = 1.0,
-        intercept: float = 0.0,
-        threshold: float = 0.5,
-        x_name: str = "Decision score",
-        pos_label: Any = 1,
-    ) -> None:
-        self.x = x
-        self.is_positive = is_positive
-        self.is_predicted_positive = is_predicted_positive
-        self.slope = slope
-        self.intercept = intercept
-        self.threshold = threshold
-        self.x_name = x_name
-        self.pos_label = pos_label
+    x: NDArray[Any]
+    is_positive: NDArray[Any]
+    is_predicted_positive: NDArray[Any]
+    slope: float = 1.0
+    intercept: float = 0.0
+    threshold: float = 0.5
+    x_name: str = "Decision score"
+    pos_label: Any = 1
 
     @classmethod
     def from_estimator(
@@ -138,9 +128,7 @@ class SigmoidDisplay:
 
 
 def _read_labels(estimator: BaseEstimator, X: Any, y: Any) -> tuple[list[Any], NDArray[Any]]:
-    *_, model = iterate_nested_estimators(estimator)
-    check_is_fitted(model)
-    classes = model.classes_.tolist()
+    classes = unwrap_fitted_model(estimator, "classes_", "a classifier").classes_.tolist()
     if len(classes) != 2:
         raise ValueError(f"estimator must be binary, but it has {len(classes)} classes.")
     y = column_or_1d(to_host(y))

@@ -2,17 +2,13 @@
 
 import math
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
-import torch
 from scipy.special import softmax
 
 from ..model.fit import Fit
 from .factored_matrix import Covariance, HypothesisTest
 from .sampling_design import SamplingDesign
-
-LIKELIHOOD_STATISTICS = ("log_likelihood", "aic", "bic")  # they assume the binomial variance
 
 
 def compute_dispersion(
@@ -28,14 +24,13 @@ def compute_dispersion(
     residual_df = max(sampling.unit_count * (len(fit.classes) - 1) - param_count, 0)
     if residual_df == 0:
         return math.nan, 0.0
-    trials = np.ones(dataset.shape[0]) if dataset.weights is None else dataset.weights
-    logits = torch.cat(fit.likelihood.logits).numpy()
+    logits = fit.likelihood.logits.numpy()
     if fit.family == "binary":
         logits = np.insert(logits, 0, 0.0, axis=1)
-    has_trials = trials > 0
+    has_trials = fit.weights > 0
     expected = softmax(logits[has_trials], axis=1).clip(np.finfo(float).tiny)
     observed = dataset.proportions[has_trials][:, dataset.compute_class_totals() > 0]
-    chi_squared = trials[has_trials] @ ((observed - expected) ** 2 / expected).sum(axis=1)
+    chi_squared = fit.weights[has_trials] @ ((observed - expected) ** 2 / expected).sum(axis=1)
     return float(chi_squared / residual_df), residual_df
 
 
@@ -60,14 +55,3 @@ def compute_f_test(
     """
     statistic = deviance_change * residual_df / deviance if deviance > 0 else math.nan
     return HypothesisTest.from_statistic(statistic, df, residual_df)
-
-
-def convert_to_quasi_statistics(statistics: dict[str, Any], residual_df: float) -> dict[str, Any]:
-    """Return the likelihood statistics that a quasi-likelihood model replaces."""
-    overrides = dict.fromkeys(LIKELIHOOD_STATISTICS, math.nan)
-    if "lr_statistic" in statistics:
-        test = compute_f_test(
-            statistics["lr_statistic"], statistics["lr_df"], statistics["deviance"], residual_df
-        )
-        overrides.update(lr_statistic=test.statistic, lr_p_value=test.p_value)
-    return overrides

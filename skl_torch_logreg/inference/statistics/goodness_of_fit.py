@@ -7,19 +7,19 @@ from typing import Any
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from scipy.special import chdtrc, entr, gammaln
-from torch import Tensor
+from scipy.special import entr, gammaln
 from torch.nn.functional import pad
 
 from ...metrics import concordance, ks_statistic
 from ...objective.penalty import Penalty
 from ...objective.tolerance import Tolerance
-from ...operators.shard import Block
-from ...problem.dataset import LocalDataset
 from ...solvers.driver import Solver
 from ...solvers.factorization import MIN_PIVOT
-from ...solvers.generalized_inverse import GeneralizedInverse
+from ...solvers.generalized_inverse import GeneralizedInverse, compute_squared_row_norms
 from ...solvers.objective import Objective
+from ..covariance.dispersion import compute_dispersion, compute_f_test
+from ..covariance.factored_matrix import HypothesisTest
+from ..covariance.sampling_design import SamplingDesign
 from ..model.fit import Fit
 from ..model.identification import Identification
 
@@ -27,77 +27,71 @@ _NULL_TOLERANCE = Tolerance(1e-12)
 _MAX_NULL_ITERATIONS = 100
 
 
-def compute_likelihood_statistics(
+def compute_fit_statistics(
     fit: Fit,
     identification: Identification,
+    sampling: SamplingDesign,
     constant_combination: NDArray[Any] | None,
-    is_survey: bool,
     has_lr_test: bool,
-) -> dict[str, float]:
+) -> dict[str, Any]:
     """Return the statistics, keyed by the attribute names of `Summary`."""
+    rank = identification.rank
     # Each penalised parameter counts by the fraction of its information that is from the data.
-    param_count = identification.rank - float(
-        np.einsum("i,ij,ij->", fit.ridge, *[identification.inverse.root] * 2)
-    )
-    if fit.is_class_weighted:
-        return {"n_params": param_count}  # a class-weighted objective is not a likelihood
+    param_count = rank - float(fit.ridge @ compute_squared_row_norms(identification.inverse.root))
+    dispersion, deviance_df = compute_dispersion(fit, sampling, param_count)
+    statistics = {"n_params": param_count, "dispersion": dispersion, "_deviance_df": deviance_df}
+    if fit.is_class_weighted:  # a class-weighted objective is not a likelihood
+        return statistics
     has_constant = fit.spec.fit_intercept or constant_combination is not None
     loss = fit.weight_unit * fit.likelihood.compute_loss()
     null_loss = fit.weight_unit * _compute_null_loss(fit, has_constant)
-    if is_survey:  # only a ratio is invariant to the scale of the weights
-        return {"n_params": param_count, "pseudo_r2": 1 - loss / null_loss}
-    saturated_loss, log_multinomial_coefficient = _compute_grouped_constants(fit.dataset)
+    statistics["pseudo_r2"] = 1 - loss / null_loss
+    if sampling.is_survey:  # only a ratio is invariant to the scale of the weights
+        return statistics
+    saturated_loss, log_multinomial_coefficient = _compute_grouped_constants(fit)
     deviance = 2 * (loss - saturated_loss)
-    null_deviance = 2 * (null_loss - saturated_loss)
-    log_likelihood = log_multinomial_coefficient - loss
-    statistics = {
-        "n_params": param_count,
-        "log_likelihood": log_likelihood,
-        "deviance": deviance,
-        "null_deviance": null_deviance,
-        "aic": 2 * (param_count - log_likelihood),
-        "bic": math.log(fit.n_observations) * param_count - 2 * log_likelihood,
-        "pseudo_r2": 1 - loss / null_loss,
-    }
+    statistics.update(deviance=deviance, null_deviance=2 * (null_loss - saturated_loss))
+    is_quasi = sampling.cov_type == "quasi"
+    if not (is_quasi or sampling.lacks_variance):  # these assume the binomial variance
+        log_likelihood = log_multinomial_coefficient - loss
+        statistics["log_likelihood"] = log_likelihood
+        statistics["aic"] = 2 * (param_count - log_likelihood)
+        statistics["bic"] = math.log(fit.n_observations) * param_count - 2 * log_likelihood
     null_param_count = len(fit.classes) - 1 if has_constant else 0
-    df = identification.rank - null_param_count
-    if has_lr_test and df > 0:
-        lr_statistic = null_deviance - deviance
+    if has_lr_test and (df := rank - null_param_count) > 0:
+        deviance_change = statistics["null_deviance"] - deviance
         if fit.spec.firth:
-            lr_statistic = _compute_firth_lr_statistic(
-                fit, identification.rank, constant_combination
-            )
-        lr_statistic = max(lr_statistic, 0)
-        statistics.update(
-            lr_statistic=lr_statistic, lr_df=df, lr_p_value=float(chdtrc(df, lr_statistic))
-        )
+            deviance_change = _compute_firth_lr_statistic(fit, rank, constant_combination)
+        test = HypothesisTest.from_statistic(max(deviance_change, 0), df)
+        if is_quasi:
+            test = compute_f_test(test.statistic, df, deviance, deviance_df)
+        statistics.update(lr_statistic=test.statistic, lr_df=df, lr_p_value=test.p_value)
     return statistics
 
 
-def _compute_grouped_constants(dataset: LocalDataset) -> tuple[float, float]:
+def _compute_grouped_constants(fit: Fit) -> tuple[float, float]:
     """For proportions, return the saturated model's loss and the log multinomial coefficient.
 
     These constants make the deviance and the likelihood equal those of R's binomial family.
     """
-    if dataset.proportions is None:
+    if (proportions := fit.dataset.proportions) is None:
         return 0.0, 0.0
-    trials = np.ones(dataset.shape[0]) if dataset.weights is None else dataset.weights
-    counts = trials[:, None] * dataset.proportions
+    counts = fit.weights[:, None] * proportions
     are_integers = np.allclose(counts, counts.round(), rtol=0, atol=1e-3)
     log_multinomial_coefficient = (
-        gammaln(trials + 1).sum() - gammaln(counts.round() + 1).sum() if are_integers else 0.0
+        gammaln(fit.weights + 1).sum() - gammaln(counts.round() + 1).sum() if are_integers else 0.0
     )
-    return float(trials @ entr(dataset.proportions).sum(1)), float(log_multinomial_coefficient)
+    return float(fit.weights @ entr(proportions).sum(1)), float(log_multinomial_coefficient)
 
 
 def compute_ranking_statistics(fit: Fit) -> dict[str, Any]:
     if len(fit.dataset.classes) != 2 or not fit.dataset.compute_class_totals().all():
         return {}
     is_event = (fit.data.shard.loss.labels == 1).numpy()
-    logits = torch.cat(fit.likelihood.logits)[:, 0].numpy()
+    logits = fit.likelihood.logits[:, 0].numpy()
     weights = fit.dataset.weights
     if fit.dataset.proportions is not None:  # expand each row into one weighted row for each class
-        weights = (fit.dataset.proportions.T * (1.0 if weights is None else weights)).ravel()
+        weights = (fit.dataset.proportions.T * fit.weights).ravel()
         is_event = np.repeat([False, True], len(logits))
         logits = np.tile(logits, 2)
     return {
@@ -115,31 +109,32 @@ def find_constant_combination(fit: Fit) -> NDArray[Any] | None:
     if fit.spec.fit_intercept:
         return None
     layout = fit.data.layout
-    gram = fit.data.sum_blocks(_compute_gram).numpy()
+    shard = fit.data.shard
+    weights = shard.loss.apply_sample_weight(torch.ones(shard.design.shape[0], 1).double())
+    gram = shard.design.compute_grams(weights)[0].numpy()
     is_free = fit.is_free[: layout.coef_count : layout.output_count]
     combination = GeneralizedInverse(gram[:-1, :-1], is_free).solve(gram[-1, :-1])
     unexplained_fraction = 1 - combination @ gram[-1, :-1] / gram[-1, -1]
     return combination if unexplained_fraction < MIN_PIVOT[torch.float64] else None
 
 
-def _compute_gram(block: Block) -> Tensor:
-    ones = torch.ones((block.design.shape[0], 1), dtype=torch.float64)
-    return block.design.compute_grams(block.loss.apply_sample_weight(ones))[0]
-
-
 def _compute_null_loss(fit: Fit, has_constant: bool) -> float:
     """As in R, the null model keeps the intercepts, if there are any, and the offsets."""
     offsets = torch.where(torch.from_numpy(fit.is_free), 0.0, fit.params)
     if not has_constant:
-        return Objective(fit.data, Penalty(torch.zeros_like(offsets))).evaluate(offsets).value
+        return (
+            Objective(fit.data, Penalty(torch.zeros_like(offsets)))
+            .evaluate(offsets - fit.prior)
+            .value
+        )
     if not offsets.any():
         return fit.objective.null_value
     layout = fit.data.layout
     layout = replace(layout, intercept_count=layout.intercept_count or layout.output_count)
     data = replace(fit.data, layout=layout, shard=replace(fit.data.shard, layout=layout))
+    coef = (offsets - fit.prior)[: layout.coef_count]
     lower, upper = (
-        pad(offsets[: layout.coef_count], (0, layout.intercept_count), value=sign * math.inf)
-        for sign in (-1, 1)
+        pad(coef, (0, layout.intercept_count), value=sign * math.inf) for sign in (-1, 1)
     )
     penalty = Penalty(torch.zeros_like(lower), bounds=(lower, upper))
     solver = Solver(Objective(data, penalty), _NULL_TOLERANCE)
@@ -162,4 +157,5 @@ def _compute_firth_lr_statistic(
         null_params[-1:] = intercept
     elif constant_combination is not None:
         null_params = intercept * torch.from_numpy(constant_combination)
-    return 2 * fit.weight_unit * (fit.objective.evaluate(null_params).value - fit.state.value)
+    null_value = fit.objective.evaluate(null_params - fit.prior).value
+    return 2 * fit.weight_unit * (null_value - fit.state.value)
