@@ -131,8 +131,6 @@ def run_sweeps(
     return total_decrease, max_sweeps
 
 
-@ACTIVE_SET.add_kernel("f8[:, ::1], f8[:, ::1], f8[::1], f8[::1], f8[::1]")
-def run_newton_steps(
-    factor: Array, limits: Array, params: Array, negative_slope: Array, direction: Array
-) -> None:
-    minimize_on_free_set(factor, limits, params, negative_slope, direction)
+run_newton_steps = ACTIVE_SET.add_kernel("f8[:, ::1], f8[:, ::1], f8[::1], f8[::1], f8[::1]")(
+    minimize_on_free_set
+)

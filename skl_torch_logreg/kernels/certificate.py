@@ -6,12 +6,10 @@ infinite gap, and the torch solver takes over.
 
 import math
 
-import numpy as np
-
 from ..objective.formulas import DIVERGENCE_FACTOR, MAX_LOGIT_CHANGE, bound_shrunk_divergence
 from . import scalar_math as xp
 from .decorators import leaf, subroutine
-from .linalg import Array, add_scaled, allocate_square, dot, factorize, solve
+from .linalg import Array, add_scaled, allocate_square, dot, factorize, solve_subset
 from .model import Problem, State, Subset, apply_curvature, compute_hessian, correlate, multiply
 from .norms import compute_penalty_gap
 
@@ -41,9 +39,8 @@ def _compute_pearson_statistic(problem: Problem, state: State) -> float:
             total += weights[i] * error / xp.clip(weights[i] - error, 1e-300, math.inf)
         return total
     for i in range(len(weights)):
-        total += (
-            weights[i] * abs(errors[i]) / xp.clip(weights[i] - abs(errors[i]), 1e-300, math.inf)
-        )
+        error = abs(errors[i])
+        total += weights[i] * error / xp.clip(weights[i] - error, 1e-300, math.inf)
     return total
 
 
@@ -59,24 +56,19 @@ def compute_dual_point(
     if size > 0:
         _linearize(problem, state, changes, residuals)
         correlate(problem, free, residuals, state.params, scratch)
-        factor, step = allocate_square(size), np.empty(size)
+        factor = allocate_square(size)
         compute_hessian(problem, state, free, factor)
         if not factorize(factor, size, 0.0) > _MIN_PIVOT:
             return math.inf
-        for index in range(size):
-            step[index] = -scratch[free.positions[index]]
-        solve(factor, step)
-        for index in range(size):
-            scratch[free.positions[index]] = step[index]
+        solve_subset(factor, free.positions, scratch, -1.0, scratch)
         multiply(problem, free, scratch, changes)
     squared_norm = _linearize(problem, state, changes, residuals)
     excess_count = 0
     for k in range(len(changes)):
         class_changes, weights = changes[k], problem.weights
         for i in range(len(class_changes)):
-            excess_count += (
-                0 if (abs(class_changes[i]) <= MAX_LOGIT_CHANGE) | (weights[i] == 0.0) else 1
-            )
+            is_bounded = (abs(class_changes[i]) <= MAX_LOGIT_CHANGE) | (weights[i] == 0.0)
+            excess_count += 0 if is_bounded else 1
     return math.inf if excess_count > 0 else DIVERGENCE_FACTOR * abs(squared_norm)
 
 

@@ -45,11 +45,14 @@ def _approximate_log2(value: float) -> float:
     return float(np.float64(value).view(np.int64)) * 2.0**-52 - 1023.0
 
 
-@SPARSE_DESCENT.add_kernel(*(f"{dtype}[::1], u4[::1], i8" for dtype in ("i4", "i8")))
-def assign_slots(indices: Array, column_slots: Array, slot_count: int) -> tuple[Array, Array]:
+@SPARSE_DESCENT.add_kernel(*(f"{dtype}[::1], u4[::1], i8, b1[::1]" for dtype in ("i4", "i8")))
+def assign_slots(
+    indices: Array, column_slots: Array, slot_count: int, is_used: Array
+) -> tuple[Array, Array]:
     """Return each entry's slot, and the new columns, which take the slots from `slot_count` on.
 
-    `column_slots` holds one plus each column's slot, or zero, and is updated.
+    `column_slots` holds one plus each column's slot, or zero, and is updated. `is_used` is set
+    for each entry's slot.
     """
     entry_slots = np.empty(len(indices), np.uint32)
     new_columns, new_count = np.empty(len(indices), np.int64), 0
@@ -62,22 +65,8 @@ def assign_slots(indices: Array, column_slots: Array, slot_count: int) -> tuple[
         new_columns[new_count] = column
         new_count += is_new
         entry_slots[entry] = stored - 1
+        is_used[entry_slots[entry]] = True
     return entry_slots, new_columns[:new_count]
-
-
-@SPARSE_DESCENT.add_kernel("u4[::1], b1[::1]")
-def mark_slots(entry_slots: Array, is_used: Array) -> None:
-    for slot in entry_slots:
-        is_used[slot] = True
-
-
-@SPARSE_DESCENT.add_kernel("f8[:, ::1], u8[::1]")
-def copy_records(table: Array, slots: Array) -> Array:
-    records = np.empty((len(slots), table.shape[1]))
-    for index in range(len(slots)):
-        for field in range(table.shape[1]):
-            records[index, field] = table[slots[index], field]
-    return records
 
 
 @SPARSE_DESCENT.add_kernel("f8[:, ::1], f8[::1], u4[::1], i8[::1], f8[::1]")
@@ -151,9 +140,8 @@ def update_scales(
             fraction = 2.0 * scale / table[slot, SCALE]
             for index in range(2 * output_count):
                 initial = anchor[column, index % output_count] if len(anchor) else 0.0
-                table[slot, COEF + index] = initial + fraction * (
-                    table[slot, COEF + index] - initial
-                )
+                displacement = table[slot, COEF + index] - initial
+                table[slot, COEF + index] = initial + fraction * displacement
         elif scale > 4.0 * table[slot, SCALE]:  # an outlier or an offset has left the sums
             table[slot, SECOND_MOMENT] *= (table[slot, SCALE] / scale) ** 2
         table[slot, SCALE] = scale

@@ -16,7 +16,6 @@ from .linalg import Array, dot
 
 type Columns = Any
 
-_SPARSE_ENTRY_COST = TUNING.sparse_entry_cost
 by_storage = partial(dispatch, lambda columns: 0 if hasattr(columns, "layout") else 1)
 
 
@@ -124,10 +123,6 @@ def _dot_dense(columns: Array, column: int, vector: Array) -> float:
     return dot(columns[column], vector)
 
 
-def _dot_sparse(columns: Any, column: int, vector: Array) -> float:
-    return dot_compressed(columns, column, vector)
-
-
 def _add_dense(columns: Array, column: int, factor: float, weights: Array, out: Array) -> None:
     """out += factor * weights * X[:, column]."""
     values = columns[column]
@@ -168,12 +163,12 @@ def _estimate_dense_cost(columns: Array, column: int) -> float:
 
 def _estimate_sparse_cost(columns: Any, column: int) -> float:
     indptr, _, _ = columns
-    return _SPARSE_ENTRY_COST * (indptr[column + 1] - indptr[column] + 4)
+    return TUNING.sparse_entry_cost * (indptr[column + 1] - indptr[column] + 4)
 
 
 multiply_columns = by_storage(_multiply_dense, _multiply_sparse)
 correlate_columns = by_storage(_correlate_dense, _correlate_sparse)
-dot_column = by_storage(_dot_dense, _dot_sparse)
+dot_column = by_storage(_dot_dense, dot_compressed)
 add_weighted_column = by_storage(_add_dense, _add_sparse)
 compute_column_moments = by_storage(_compute_dense_moments, _compute_sparse_moments)
 estimate_column_cost = by_storage(_estimate_dense_cost, _estimate_sparse_cost)

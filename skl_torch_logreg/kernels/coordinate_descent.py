@@ -7,6 +7,7 @@ sweeps (Bertrand and Massias, 2021).
 """
 
 import math
+from typing import NamedTuple
 
 import numpy as np
 
@@ -18,11 +19,17 @@ from .decorators import leaf, subroutine
 from .linalg import Array, add_scaled, allocate_square, copy, factorize, fill, solve
 from .model import Problem, State
 
-MAX_SWEEPS = TUNING.max_sweeps
 _ANDERSON_DEPTH = 5
 _MIN_CURVATURE = 1e-3  # relative to the row's residual
 # The rows of `table`, which has an entry for each coefficient of the working set.
 _START, _SLOPE, _RIDGE, _LASSO, _MEAN, _DIAGONAL, _IS_SKIPPED = range(7)
+
+
+class _Model(NamedTuple):
+    positions: Array  # of the working set
+    table: Array
+    curvatures: Array  # of each row
+    total: float  # of `curvatures`, or infinity without an intercept
 
 
 @subroutine
@@ -59,9 +66,10 @@ def run_coordinate_descent(
         table[_SLOPE, index] = state.gradient[j] - first / total * intercept_slope
         table[_IS_SKIPPED, index] = 0.0
     copy(current, iterates[0])
+    model = _Model(positions, table, curvatures, total)
     target_violation = min_decrease = 0.0
-    for count in range(MAX_SWEEPS):
-        violation, decrease = _sweep(problem, curvatures, positions, table, total, current)
+    for count in range(TUNING.max_sweeps):
+        violation, decrease = _sweep(problem, model, current)
         if count == 0:
             target_violation = max(min(violation, 1.0) * violation / 10, min_violation)
             min_decrease = decrease * min(violation, 1.0) ** 2 / 20 if violation > 0.1 else 0.0
@@ -69,7 +77,7 @@ def run_coordinate_descent(
             break
         copy(current, iterates[count % _ANDERSON_DEPTH + 1])
         if count % _ANDERSON_DEPTH == _ANDERSON_DEPTH - 1:
-            _extrapolate(problem, curvatures, positions, table, total, iterates)
+            _extrapolate(problem, model, iterates)
     for index in range(size):
         out[positions[index]] = current[index] - table[_START, index]
     if problem.has_intercept:
@@ -78,15 +86,9 @@ def run_coordinate_descent(
 
 
 @leaf
-def _sweep(
-    problem: Problem,
-    curvatures: Array,
-    positions: Array,
-    table: Array,
-    total: float,
-    iterate: Array,
-) -> tuple[float, float]:
+def _sweep(problem: Problem, model: _Model, iterate: Array) -> tuple[float, float]:
     """Returns the largest relative violation, and about twice the decrease."""
+    positions, table, curvatures, total = model
     size = table.shape[1]
     row_changes = iterate[size:]
     row_sum = row_changes[len(curvatures)]
@@ -100,14 +102,13 @@ def _sweep(
         slope -= table[_MEAN, index] * row_sum
         new = soft_threshold(xp, old * diagonal - slope, lasso) / diagonal
         if new != old:
-            add_weighted_column(
-                problem.columns, positions[index], new - old, curvatures, row_changes
-            )
+            change = new - old
+            add_weighted_column(problem.columns, positions[index], change, curvatures, row_changes)
             if problem.has_intercept:
-                row_sum += (new - old) * table[_MEAN, index] * total
+                row_sum += change * table[_MEAN, index] * total
             iterate[index] = new
-            violation = max(violation, abs(new - old) * diagonal / lasso)
-            decrease += (new - old) * (new - old) * diagonal
+            violation = max(violation, abs(change) * diagonal / lasso)
+            decrease += change * change * diagonal
         elif new == 0.0 and abs(slope) < 0.7 * lasso:
             table[_IS_SKIPPED, index] = 1.0
     row_changes[len(curvatures)] = row_sum
@@ -115,15 +116,9 @@ def _sweep(
 
 
 @subroutine
-def _extrapolate(
-    problem: Problem,
-    curvatures: Array,
-    positions: Array,
-    table: Array,
-    total: float,
-    iterates: Array,
-) -> None:
+def _extrapolate(problem: Problem, model: _Model, iterates: Array) -> None:
     """Take the affine combination of the last iterates whose steps cancel most, if it is lower."""
+    positions, table, curvatures, total = model
     size = table.shape[1]
     products = allocate_square(_ANDERSON_DEPTH)
     for a in range(_ANDERSON_DEPTH):

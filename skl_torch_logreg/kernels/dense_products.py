@@ -10,13 +10,12 @@ import numpy as np
 from .bundles import Bundle
 from .decorators import leaf
 from .gram import CHUNK_ROWS
-from .linalg import TILE, Array, add_panel, copy, fill
+from .linalg import TILE, Array, Range, add_panel, copy, fill
 
 type DenseMatrix = tuple[Array, int, int, bool]
-type Range = tuple[int, int]
 
 DENSE_PRODUCTS = Bundle("dense_products", 4, (("f8",), ("f4",)))
-DENSE_MATRIX = "Tuple(({0}[::1], i8, i8, b1))"
+DENSE_ROWS = "Tuple(({0}[::1], i8, i8, b1)), UniTuple(i8, 2)"
 _COLUMN_MAJOR_TILE_ROWS = 2048  # so that a tile's logits stay in cache across all columns
 
 
@@ -77,7 +76,7 @@ def _add_vectors(
 
 
 @leaf
-def add_product(X: DenseMatrix, rows: Range, operand: Array, out: Array, transposed: bool) -> None:
+def add_product(X: DenseMatrix, rows: Range, operand: Array, transposed: bool, out: Array) -> None:
     """Add X[rows] @ operand[k] to out[k, rows], or X[rows].T @ operand[k, rows] to out[k]."""
     _, _, column_count, is_row_major = X
     columns = 0, column_count
@@ -88,24 +87,22 @@ def add_product(X: DenseMatrix, rows: Range, operand: Array, out: Array, transpo
         _dot_vectors(X, vectors, entries, operand, out)
 
 
-@DENSE_PRODUCTS.add_kernel(f"{DENSE_MATRIX}, i8, i8, f8[:, ::1], f8[:, ::1], b1")
-def multiply(
-    X: DenseMatrix, row_start: int, row_stop: int, operand: Array, out: Array, transposed: bool
-) -> None:
-    for start in range(row_start, row_stop, _COLUMN_MAJOR_TILE_ROWS):
-        rows = start, min(start + _COLUMN_MAJOR_TILE_ROWS, row_stop)
-        add_product(X, rows, operand, out, transposed)
+@DENSE_PRODUCTS.add_kernel(f"{DENSE_ROWS}, f8[:, ::1], b1, f8[:, ::1]")
+def multiply(X: DenseMatrix, rows: Range, operand: Array, transposed: bool, out: Array) -> None:
+    for start in range(rows[0], rows[1], _COLUMN_MAJOR_TILE_ROWS):
+        tile = start, min(start + _COLUMN_MAJOR_TILE_ROWS, rows[1])
+        add_product(X, tile, operand, transposed, out)
 
 
-@DENSE_PRODUCTS.add_kernel("{0}[:, :], i8, i8, f8[::1], f8[:, ::1]")
-def add_gram(X: Array, row_start: int, row_stop: int, scales: Array, out: Array) -> None:
+@DENSE_PRODUCTS.add_kernel("{0}[:, :], UniTuple(i8, 2), f8[::1], f8[:, ::1]")
+def add_gram(X: Array, rows: Range, scales: Array, out: Array) -> None:
     """Add the lower triangle of Z.T @ Z for Z = scales * [X, 1]. `out` has whole tiles."""
     column_count = X.shape[1]
     chunk = np.empty((len(out), CHUNK_ROWS + 8))
     for index in range(column_count, len(out)):
         fill(chunk[index], 0.0)
-    for start in range(row_start, row_stop, CHUNK_ROWS):
-        row_scales = scales[start : min(start + CHUNK_ROWS, row_stop)]
+    for start in range(rows[0], rows[1], CHUNK_ROWS):
+        row_scales = scales[start : min(start + CHUNK_ROWS, rows[1])]
         for j in range(column_count):
             values, target = X[start:, j], chunk[j]
             for i in range(len(row_scales)):

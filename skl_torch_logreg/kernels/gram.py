@@ -9,8 +9,6 @@ from .columns import by_storage
 from .linalg import TILE, Array, add_panel, fill
 
 CHUNK_ROWS = 256  # of a column-major tile that stays in cache
-_GRAM_SPEEDUP = TUNING.gram_speedup
-_SPARSE_ENTRY_COST = TUNING.sparse_entry_cost
 
 
 def _add_dense(columns: Array, positions: Array, scales: Array, factor: float, out: Array) -> None:
@@ -63,11 +61,11 @@ def _add_sparse(columns: Any, positions: Array, scales: Array, factor: float, ou
 
 def _estimate_dense_cost(columns: Array, read_cost: float, row_count: int) -> float:
     """`read_cost` is the sum of `estimate_column_cost` over the columns."""
-    return read_cost * (1 + read_cost / row_count / 2 / _GRAM_SPEEDUP)
+    return read_cost * (1 + read_cost / row_count / 2 / TUNING.gram_speedup)
 
 
 def _estimate_sparse_cost(columns: Any, read_cost: float, row_count: int) -> float:
-    return read_cost * (5 + read_cost / row_count / 2 / _SPARSE_ENTRY_COST)
+    return read_cost * (5 + read_cost / row_count / 2 / TUNING.sparse_entry_cost)
 
 
 add_gram = by_storage(_add_dense, _add_sparse)

@@ -8,9 +8,9 @@ import numpy as np
 from ..objective.result import NEWTON_CD, NEWTON_CD_GRAM
 from ..objective.tuning import TUNING
 from .active_set import minimize_on_free_set, sweep
-from .coordinate_descent import MAX_SWEEPS, run_coordinate_descent
+from .coordinate_descent import run_coordinate_descent
 from .decorators import subroutine
-from .linalg import Array, add_scaled, allocate_square, factorize, fill
+from .linalg import Array, add_scaled, allocate_square, extract_submatrix, factorize, fill
 from .model import (
     Problem,
     State,
@@ -21,14 +21,6 @@ from .model import (
     select_parameters,
 )
 from .norms import compute_priorities
-
-_MAX_ROUNDS = TUNING.max_rounds
-_SWEEPS_PER_STEP = TUNING.sweeps_per_step
-_MAX_EXPLICIT_PARAMETERS = TUNING.max_kernel_parameters
-_MAX_HESSIAN_PASSES = TUNING.max_hessian_passes
-_MAX_TIED_PARAMETERS = TUNING.max_tied_parameters
-_TIE_MARGIN = TUNING.tie_margin
-_TIE_PIVOT = TUNING.tie_pivot
 
 
 class LassoSolver(NamedTuple):
@@ -43,7 +35,7 @@ class LassoSolver(NamedTuple):
 
 @subroutine
 def create_lasso_solver(tolerance: float, allows_torch_fallback: bool) -> LassoSolver:
-    """With `allows_torch_fallback`, a fit ends once coordinate descent reaches `MAX_SWEEPS`.
+    """With `allows_torch_fallback`, a fit ends once coordinate descent reaches `max_sweeps`.
 
     The torch solver then finishes it faster, by conjugate gradients on all threads.
     """
@@ -55,8 +47,12 @@ def update(solver: LassoSolver, problem: Problem, state: State, subset: Subset) 
     """Compute the Hessian at `state`, unless coordinate descent would be faster without it."""
     cost = estimate_hessian_cost(problem, subset, 1, 3.0)  # the free set changes
     hessian, factor, free_set, options, sweep_count, _, _ = solver
-    max_cost = _SWEEPS_PER_STEP + 3 * sweep_count if len(state.logits) == 1 else _MAX_HESSIAN_PASSES
-    if cost > max_cost or len(subset.positions) > _MAX_EXPLICIT_PARAMETERS:
+    max_cost = (
+        TUNING.sweeps_per_step + 3 * sweep_count
+        if len(state.logits) == 1
+        else TUNING.max_hessian_passes
+    )
+    if cost > max_cost or len(subset.positions) > TUNING.max_kernel_parameters:
         return LassoSolver(hessian, factor, free_set[:0], options, sweep_count, NEWTON_CD, 0.0)
     hessian = compute_symmetric_hessian(problem, state, subset)
     return LassoSolver(hessian, factor, free_set[:0], options, sweep_count, NEWTON_CD_GRAM, cost)
@@ -73,21 +69,20 @@ def has_ties(
     """Whether the Hessian is singular in the tied parameters of `solvers.lasso_ties`."""
     priorities = np.empty(len(gradient))
     compute_priorities(problem.groups, problem.lasso, state.params, gradient, priorities)
-    tied = select_parameters(priorities, 1.0 - _TIE_MARGIN, problem.width)
+    tied = select_parameters(priorities, 1.0 - TUNING.tie_margin, problem.width)
     count = len(tied.positions)
-    if count > _MAX_TIED_PARAMETERS:
+    if count > TUNING.max_tied_parameters:
         return False
-    factor, indices, found_count = allocate_square(count), np.empty(len(gradient), np.int64), 0
+    indices, found_count = np.empty(len(gradient), np.int64), 0
     for index in range(len(subset.positions)):
         indices[found_count] = index
-        found_count += 1 if priorities[subset.positions[index]] >= 1.0 - _TIE_MARGIN else 0
+        found_count += 1 if priorities[subset.positions[index]] >= 1.0 - TUNING.tie_margin else 0
     if has_hessian and solver.method == NEWTON_CD_GRAM and found_count == count:
-        for row in range(count):
-            for column in range(row + 1):
-                factor[row, column] = solver.hessian[indices[row], indices[column]]
+        factor = extract_submatrix(solver.hessian, indices[:count])
     else:
+        factor = allocate_square(count)
         compute_hessian(problem, state, tied, factor)
-    return not factorize(factor, count, 1e-13) > _TIE_PIVOT
+    return not factorize(factor, count, 1e-13) > TUNING.tie_pivot
 
 
 def compute_direction(
@@ -101,11 +96,11 @@ def compute_direction(
     hessian, factor, free_set, options, sweep_count, method, refresh_cost = solver
     if method == NEWTON_CD:
         tolerance, allows_torch_fallback = options
-        if len(state.logits) > 1 or (allows_torch_fallback and sweep_count >= MAX_SWEEPS):
+        if len(state.logits) > 1 or (allows_torch_fallback and sweep_count >= TUNING.max_sweeps):
             fill(out, math.nan)
             return solver
         count = run_coordinate_descent(problem, state, positions, tolerance / 5, out)
-        sweep_count = count + (sweep_count if count == MAX_SWEEPS else 0)
+        sweep_count = count + (sweep_count if count == TUNING.max_sweeps else 0)
         return LassoSolver(hessian, factor, free_set, options, sweep_count, method, refresh_cost)
     vectors, limits, free_limits = np.empty((5, size)), np.empty((3, size)), np.empty((3, size))
     params, gradient = vectors[0], vectors[1]
@@ -116,7 +111,7 @@ def compute_direction(
         limits[1, index] = free_limits[1, index] = -math.inf
         limits[2, index] = free_limits[2, index] = math.inf
     total_decrease = 0.0
-    for round_index in range(_MAX_ROUNDS):
+    for round_index in range(TUNING.max_rounds):
         decrease = sweep(hessian, limits, params, gradient)
         total_decrease += decrease
         if round_index > 0 and not decrease > 1e-6 * total_decrease:
@@ -129,11 +124,8 @@ def compute_direction(
                 candidates[count] = index
                 count += 1
         if not (is_same and count == len(free_set)):
-            free_set, factor = candidates[:count], allocate_square(count)
-            for row in range(count):
-                source, target = hessian[free_set[row]], factor[row]
-                for column in range(row + 1):
-                    target[column] = source[free_set[column]]
+            free_set = candidates[:count]
+            factor = extract_submatrix(hessian, free_set)
             if not factorize(factor, count, 1e-11) > 0.0:
                 free_set = free_set[:0]
                 continue

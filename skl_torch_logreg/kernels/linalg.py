@@ -11,6 +11,7 @@ from scipy.linalg.lapack import dpotrs
 from .decorators import interpret_as, leaf, subroutine
 
 type Array = NDArray[Any]
+type Range = tuple[int, int]  # start, stop
 
 TILE = 3  # a tile's nine sums and six operands fit in sixteen vector registers
 
@@ -74,6 +75,17 @@ def allocate_square(size: int) -> Array:
     return matrix
 
 
+@subroutine
+def extract_submatrix(matrix: Array, indices: Array) -> Array:
+    """The lower triangle in the rows and columns `indices`, padded as by `allocate_square`."""
+    submatrix = allocate_square(len(indices))
+    for row in range(len(indices)):
+        source, target = matrix[indices[row]], submatrix[row]
+        for column in range(row + 1):
+            target[column] = source[indices[column]]
+    return submatrix
+
+
 @leaf
 def add_panel(rows: Array, first: int, length: int, factor: float, out: Array) -> None:
     """out[i, j] += factor * dot(rows[i, :length], rows[j, :length]), for i >= first.
@@ -120,9 +132,8 @@ def factorize(matrix: Array, size: int, damping: float) -> float:
             pivot = matrix[column, column] + damping * entry + 1e-300
             if not pivot > 0.0:
                 return 0.0
-            min_pivot = min(
-                min_pivot, pivot / (entry + 1e-200)
-            )  # tiny if the entry has underflowed
+            # The ratio is tiny if the entry has underflowed.
+            min_pivot = min(min_pivot, pivot / (entry + 1e-200))
             root = math.sqrt(pivot)
             inverse_root = 1.0 / root
             matrix[column, column] = root
@@ -155,4 +166,16 @@ def solve(factor: Array, vector: Array) -> float:
     for row in range(size - 1, -1, -1):
         known = dot(vector[row + 1 :], factor[row][row + 1 :])
         vector[row] = (vector[row] - known) / factor[row, row]
+    return product
+
+
+@subroutine
+def solve_subset(factor: Array, positions: Array, vector: Array, sign: float, out: Array) -> float:
+    """`solve` for `sign * vector[positions]`, into `out[positions]`. `out` may be `vector`."""
+    solution = np.empty(len(positions))
+    for index in range(len(positions)):
+        solution[index] = sign * vector[positions[index]]
+    product = solve(factor, solution)
+    for index in range(len(positions)):
+        out[positions[index]] = solution[index]
     return product

@@ -12,19 +12,11 @@ import numpy as np
 from ..objective.formulas import compute_binary_curvature, compute_binary_loss, compute_softmax_loss
 from ..objective.tuning import TUNING
 from . import scalar_math as xp
-from .columns import (
-    Columns,
-    correlate_columns,
-    estimate_column_cost,
-    multiply_columns,
-)
+from .columns import Columns, correlate_columns, estimate_column_cost, multiply_columns
 from .decorators import leaf, subroutine
 from .gram import add_gram, estimate_gram_cost
 from .linalg import Array, allocate_square, copy, fill
 from .norms import Groups, compute_norm_value
-
-_GRAM_SPEEDUP = TUNING.gram_speedup
-_ROW_COST = TUNING.evaluation_row_cost
 
 
 class Problem(NamedTuple):
@@ -126,11 +118,9 @@ def evaluate_binary_loss(labels: Array, weights: Array, state: State) -> float:
 
 @leaf
 def evaluate_softmax_loss(labels: Array, weights: Array, state: State) -> float:
-    maxima, other_odds, label_logits = (
-        state.row_buffers[0],
-        state.row_buffers[1],
-        state.row_buffers[2],
-    )
+    maxima = state.row_buffers[0]
+    other_odds = state.row_buffers[1]
+    label_logits = state.row_buffers[2]
     copy(state.logits[0], maxima)
     fill(other_odds, 0.0)
     for k in range(1, len(state.logits)):
@@ -152,11 +142,9 @@ def evaluate_softmax_loss(labels: Array, weights: Array, state: State) -> float:
         total += weights[i] * loss
         inverse_sums[i] = 1.0 / denominator
     for k in range(len(state.logits)):
-        probabilities, residuals, curvatures = (
-            state.probabilities[k],
-            state.residuals[k],
-            state.curvatures[k],
-        )
+        probabilities = state.probabilities[k]
+        residuals = state.residuals[k]
+        curvatures = state.curvatures[k]
         for i in range(len(labels)):
             is_label, weight = labels[i] == k, weights[i]
             probability = probabilities[i] * inverse_sums[i]
@@ -182,8 +170,7 @@ def evaluate(problem: Problem, state: State, subset: Subset) -> tuple[float, flo
     else:
         loss = evaluate_softmax_loss(problem.labels, problem.weights, state)
     penalty = compute_norm_value(problem.groups, problem.lasso, subset.positions, state.params)
-    for index in range(len(subset.positions)):
-        position = subset.positions[index]
+    for position in subset.positions:
         penalty += 0.5 * problem.ridge[position] * state.params[position] * state.params[position]
     return loss + penalty, loss
 
@@ -314,5 +301,9 @@ def estimate_hessian_cost(
             read_cost += estimate_column_cost(problem.columns, positions[index] - k * problem.width)
     size = len(positions) / block_count
     cost = estimate_gram_cost(problem.columns, read_cost / block_count, row_count)
-    cost += factorization_count * size * size * (size / 6 + 40) / _GRAM_SPEEDUP
-    return block_count * cost / (2 * read_cost + _ROW_COST * row_count * (len(indptr) - 1))
+    cost += factorization_count * size * size * (size / 6 + 40) / TUNING.gram_speedup
+    return (
+        block_count
+        * cost
+        / (2 * read_cost + TUNING.evaluation_row_cost * row_count * (len(indptr) - 1))
+    )

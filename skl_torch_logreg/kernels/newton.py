@@ -18,13 +18,16 @@ from .model import Problem, State, Subset, clear, correlate, damp_curvature, eva
 from .norms import compute_norm_change
 from .working_set import update_working_set
 
-_FAR_DECREASE = TUNING.far_decrease
 _MAX_BACKTRACKS = 12
 _MAX_HESSIAN_REUSES = 15  # so that the iteration limit is not reached
 _MAX_PASSES_PER_ITERATION = 3  # a certificate without a direction, one with it, and the step
 
 
 class Workspace(NamedTuple):
+    """One problem, and the arrays that its iterations overwrite."""
+
+    problem: Problem
+    state: State
     all_parameters: Subset
     free: Subset  # the unpenalised parameters
     direction: Array
@@ -47,29 +50,25 @@ def _keep_working_set(
     return subset, False
 
 
-def _report_no_ties(
-    solver: Any, problem: Problem, state: State, subset: Subset, has_hessian: bool, gradient: Array
-) -> bool:
+def _report_no_ties(solver: Any, *arguments: Any) -> bool:
     return False
 
 
-def _dispatch_by_solver(smooth: Any, lasso: Any, group: Any) -> Any:
+def dispatch_by_solver(smooth: Any, lasso: Any, group: Any) -> Any:
     solver_types = smooth_step.SmoothSolver, lasso_step.LassoSolver, group_step.GroupSolver
     return dispatch(lambda solver: solver_types.index(solver.instance_class), smooth, lasso, group)
 
 
-_update = _dispatch_by_solver(smooth_step.update, lasso_step.update, group_step.update)
-_compute_direction = _dispatch_by_solver(
+_update = dispatch_by_solver(smooth_step.update, lasso_step.update, group_step.update)
+_compute_direction = dispatch_by_solver(
     smooth_step.compute_direction, lasso_step.compute_direction, group_step.compute_direction
 )
-has_ties = _dispatch_by_solver(_report_no_ties, lasso_step.has_ties, _report_no_ties)
-_update_working_set = _dispatch_by_solver(_keep_working_set, update_working_set, update_working_set)
+has_ties = dispatch_by_solver(_report_no_ties, lasso_step.has_ties, _report_no_ties)
+_update_working_set = dispatch_by_solver(_keep_working_set, update_working_set, update_working_set)
 
 
 @subroutine
 def minimize(
-    problem: Problem,
-    state: State,
     workspace: Workspace,
     solver: Any,
     subset: Subset,
@@ -83,8 +82,11 @@ def minimize(
     Returns the first two, whether they can be continued, the iteration count, the objective and its
     gap, which may be infinite.
     """
+    problem = workspace.problem
+    state = workspace.state
     params, gradient, direction = state.params, state.gradient, workspace.direction
     all_parameters, full_gradient = workspace.all_parameters, workspace.full_gradient
+    subset = subset if is_continuation else all_parameters
     # The estimate of the gap ignores unpenalised parameters.
     always_uses_direction = (
         len(workspace.free.positions) > len(state.logits) or tolerances.polish < 1
@@ -138,9 +140,7 @@ def minimize(
         contraction = min(estimate / previous_estimate, 1.0) if previous_estimate > 0.0 else 1.0
         is_near = decrease <= polished and estimate * contraction <= target
         if is_last or (is_near and not needs_step):
-            gap, is_outside = _certify(
-                problem, state, workspace, subset, uses_direction, loss, target
-            )
+            gap, is_outside = _certify(workspace, subset, uses_direction, loss, target)
             if gap <= target:
                 return solver, subset, has_hessian, iteration, value, gap
             if is_outside and not is_last:
@@ -157,7 +157,7 @@ def minimize(
         is_smooth = problem.groups is None and solver.method in (NEWTON_CHOLESKY, NEWTON_CG)
         step_size = 1.0 + min(1.5 * relative_decrease, 1.0) if is_smooth else 1.0
         previous_value = value
-        value, loss = _backtrack(problem, state, workspace, subset, step_size, value, decrease)
+        value, loss = _backtrack(workspace, subset, step_size, value, decrease)
         values[iteration] = value
         iteration += 1
         needs_step = False
@@ -165,7 +165,7 @@ def minimize(
             value < previous_value * (1 - VALUE_ERROR) or decrease < previous_decrease / 2
         )
         stall_count = 0 if has_progressed or previous_decrease == 0.0 else stall_count + 1
-        is_far = relative_decrease > _FAR_DECREASE or damping > 0.0
+        is_far = relative_decrease > TUNING.far_decrease or damping > 0.0
         if not is_smooth:
             achieved_fraction = (previous_value - value) / (decrease / 2)
             damping = update_damping(damping, achieved_fraction, relative_decrease / 2)
@@ -180,23 +180,18 @@ def _compute_decrease(problem: Problem, state: State, subset: Subset, direction:
     """Minus the directional derivative, with the lasso term's chord in place of its slope."""
     positions = subset.positions
     change = compute_norm_change(problem.groups, problem.lasso, positions, state.params, direction)
-    for index in range(len(positions)):
-        change += state.gradient[positions[index]] * direction[positions[index]]
+    for position in positions:
+        change += state.gradient[position] * direction[position]
     return abs(change)
 
 
 @leaf
 def _backtrack(
-    problem: Problem,
-    state: State,
-    workspace: Workspace,
-    subset: Subset,
-    step_size: float,
-    initial_value: float,
-    decrease: float,
+    workspace: Workspace, subset: Subset, step_size: float, initial_value: float, decrease: float
 ) -> tuple[float, float]:
     """Move to the first point that satisfies the Armijo condition, or else stay."""
     positions = subset.positions
+    state = workspace.state
     for index in range(len(positions)):
         workspace.origin[index] = state.params[positions[index]]
     for trial_count in range(_MAX_BACKTRACKS + 1):
@@ -204,7 +199,7 @@ def _backtrack(
         for index in range(len(positions)):
             step = step_size * workspace.direction[positions[index]] if step_size > 0.0 else 0.0
             state.params[positions[index]] = workspace.origin[index] + step
-        value, loss = evaluate(problem, state, subset)
+        value, loss = evaluate(workspace.problem, state, subset)
         if value <= initial_value * (1 + VALUE_ERROR) - 0.2 * step_size * decrease:
             break
         step_size *= 0.4
@@ -213,26 +208,14 @@ def _backtrack(
 
 @subroutine
 def _certify(
-    problem: Problem,
-    state: State,
-    workspace: Workspace,
-    subset: Subset,
-    uses_direction: bool,
-    loss: float,
-    target: float,
+    workspace: Workspace, subset: Subset, uses_direction: bool, loss: float, target: float
 ) -> tuple[float, bool]:
     """The duality gap, and whether only parameters outside `subset` make it exceed `target`."""
-    changes, residuals, gradient = (
-        workspace.changes,
-        workspace.dual_residuals,
-        workspace.full_gradient,
-    )
+    problem, state, _, free, direction, scratch, gradient, changes, residuals, _ = workspace
     clear(changes)
     if uses_direction:
-        multiply(problem, subset, workspace.direction, changes)
-    divergence = compute_dual_point(
-        problem, state, workspace.free, changes, residuals, workspace.origin
-    )
+        multiply(problem, subset, direction, changes)
+    divergence = compute_dual_point(problem, state, free, changes, residuals, scratch)
     is_partial = len(subset.positions) < len(gradient)
     for scope in (subset, workspace.all_parameters):
         correlate(problem, scope, residuals, state.params, gradient)

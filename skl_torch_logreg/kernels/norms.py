@@ -24,31 +24,29 @@ by_norm = partial(dispatch, lambda groups: 0 if groups.name == "none" else 1)
 
 
 @inlined
-def get_member_range(groups: Groups, position: int) -> tuple[int, int]:
+def get_member_range(groups: Groups, position: int) -> slice:
     """The range in `groups[1]` of the group that starts at `position`. It may be empty."""
-    return groups[0][position], groups[0][position + 1]
+    return slice(groups[0][position], groups[0][position + 1])
 
 
 @inlined
 def dot_group(groups: Groups, position: int, left: Array, right: Array) -> float:
-    start, stop = get_member_range(groups, position)
     total = 0.0
-    for entry in range(start, stop):
-        total += left[groups[1][entry]] * right[groups[1][entry]]
+    for j in groups[1][get_member_range(groups, position)]:
+        total += left[j] * right[j]
     return total
 
 
 def _compute_lasso_value(groups: None, lasso: Array, positions: Array, params: Array) -> float:
     value = 0.0
-    for index in range(len(positions)):
-        value += lasso[positions[index]] * abs(params[positions[index]])
+    for j in positions:
+        value += lasso[j] * abs(params[j])
     return value
 
 
 def _compute_group_value(groups: Groups, lasso: Array, positions: Array, params: Array) -> float:
     value = 0.0
-    for index in range(len(positions)):
-        j = positions[index]
+    for j in positions:
         value += lasso[j] * math.sqrt(dot_group(groups, j, params, params))
     return value
 
@@ -58,13 +56,10 @@ def _compute_lasso_change(
 ) -> float:
     """The change over `step`, exact even when it is far below the value's rounding error."""
     change = 0.0
-    for index in range(len(positions)):
-        j = positions[index]
+    for j in positions:
         old, new = params[j], params[j] + step[j]
-        keeps_sign = new * old > 0.0
-        change += lasso[j] * (
-            math.copysign(1.0, old) * step[j] if keeps_sign else abs(new) - abs(old)
-        )
+        difference = math.copysign(1.0, old) * step[j] if new * old > 0.0 else abs(new) - abs(old)
+        change += lasso[j] * difference
     return change
 
 
@@ -72,18 +67,16 @@ def _compute_group_change(
     groups: Groups, lasso: Array, positions: Array, params: Array, step: Array
 ) -> float:
     change = 0.0
-    for index in range(len(positions)):
-        start, stop = get_member_range(groups, positions[index])
+    for first in positions:
         old_square = new_square = square_change = 0.0
-        for entry in range(start, stop):
-            j = groups[1][entry]
+        for j in groups[1][get_member_range(groups, first)]:
             old, new = params[j], params[j] + step[j]
             old_square += old * old
             new_square += new * new
             square_change += step[j] * (old + new)
         if square_change != 0.0:
             norm_sum = math.sqrt(old_square) + math.sqrt(new_square)
-            change += lasso[positions[index]] * square_change / norm_sum
+            change += lasso[first] * square_change / norm_sum
     return change
 
 
@@ -113,24 +106,21 @@ def _compute_group_gap(
 ) -> tuple[float, float]:
     ridge, lasso = problem.ridge, problem.lasso
     max_ratio = 0.0
-    for index in range(len(positions)):
-        j = positions[index]
+    for j in positions:
         if lasso[j] > 0.0 and ridge[j] == 0.0:
             ratio = math.sqrt(dot_group(groups, j, gradient, gradient)) / lasso[j]
             max_ratio = max(max_ratio, ratio)
     shrinkage = compute_dual_shrinkage(xp, max_ratio)
     gap = 0.0
-    for index in range(len(positions)):
-        first = positions[index]
-        start, stop = get_member_range(groups, first)
+    for first in positions:
+        members = groups[1][get_member_range(groups, first)]
         param_square = correlation_square = product = 0.0
-        for entry in range(start, stop):
-            j = groups[1][entry]
+        for j in members:
             correlation = (1.0 - shrinkage) * (gradient[j] - ridge[j] * params[j])
             param_square += params[j] * params[j]
             correlation_square += correlation * correlation
             product += params[j] * correlation
-        if stop > start and lasso[first] > 0.0:
+        if len(members) > 0 and lasso[first] > 0.0:
             norms = math.sqrt(param_square), math.sqrt(correlation_square)
             gap += abs(compute_group_gap(xp, *norms, product, ridge[first], lasso[first]))
     return gap, shrinkage
@@ -149,32 +139,29 @@ def _compute_group_priorities(
     groups: Groups, lasso: Array, params: Array, gradient: Array, out: Array
 ) -> None:
     for j in range(len(params)):
-        start, stop = get_member_range(groups, j)
-        if stop > start:
+        members = groups[1][get_member_range(groups, j)]
+        if len(members) > 0:
             is_nonzero = dot_group(groups, j, params, params) > 0.0 or lasso[j] == 0.0
             ratio = math.sqrt(dot_group(groups, j, gradient, gradient)) / lasso[j]
-            for entry in range(start, stop):
-                out[groups[1][entry]] = math.inf if is_nonzero else ratio
+            for member in members:
+                out[member] = math.inf if is_nonzero else ratio
 
 
 def _project_lasso(
     groups: None, lasso: Array, positions: Array, reference: Array, params: Array
 ) -> None:
     """Zero each penalised part of `params` that does not point the same way as in `reference`."""
-    for index in range(len(positions)):
-        j = positions[index]
+    for j in positions:
         params[j] = params[j] if (lasso[j] == 0.0) | (params[j] * reference[j] > 0.0) else 0.0
 
 
 def _project_groups(
     groups: Groups, lasso: Array, positions: Array, reference: Array, params: Array
 ) -> None:
-    for index in range(len(positions)):
-        j = positions[index]
-        start, stop = get_member_range(groups, j)
+    for j in positions:
         if lasso[j] > 0.0 and not dot_group(groups, j, params, reference) > 0.0:
-            for entry in range(start, stop):
-                params[groups[1][entry]] = 0.0
+            for member in groups[1][get_member_range(groups, j)]:
+                params[member] = 0.0
 
 
 compute_norm_value = by_norm(_compute_lasso_value, _compute_group_value)

@@ -7,13 +7,11 @@ X
     Dense: a flat array and the strides of its (problem, row, column) axes. Sparse: the arrays of
     a CSC matrix, which includes any column of ones.
 labels, weights : (problems, row_count)
-penalty : (2, width)
-    Each column's ridge and lasso weight at alpha = 1.
-groups
-    As `norms` describes.
-prior : (output_count * width,), or empty
-    The centre of the penalty. The solvers' parameters are the differences from it.
 settings : Settings
+    What all the problems share.
+
+The last argument holds the three outputs.
+
 params : (problems, alphas, output_count, width)
 statistics : (problems, alphas, 4)
     The iteration count, the index of the method, the relative gap or infinity, and whether a lasso
@@ -38,36 +36,31 @@ from .group_step import create_group_solver
 from .lasso_step import create_lasso_solver
 from .linalg import Array, add_scaled, copy, dot, fill
 from .loading import load_dense, load_sparse
-from .model import (
-    Problem,
-    State,
-    Subset,
-    clear,
-    evaluate,
-    multiply,
-    select_parameters,
-    set_penalty,
-)
+from .model import Problem, State, Subset, clear, evaluate, multiply, select_parameters, set_penalty
 from .newton import Tolerances, Workspace, has_ties, minimize
 from .norms import Groups, project_onto_orthant
 from .smooth_step import create_smooth_solver
 
 # With terms this large, a logit's rounding error reaches 1e-9.
 _MAX_LOGIT_MAGNITUDE = 1e7
-_MAX_EXPLICIT_PARAMETERS = TUNING.max_kernel_parameters
 _MATRIX_TYPES = {
     "dense": "Tuple((const(f8[::1]), i8, i8, i8))",
     "sparse": "Tuple((Tuple((u4[::1], u4[::1], f8[::1])), f8[::1]))",
 }
 _SIGNATURE = (
-    "{}, const(i8[:, ::1]), const(f8[:, ::1]), f8[:, ::1], {}, f8[::1], const(f8[::1]), "
-    "NamedTuple((b1, b1, i8, b1, NamedUniTuple(f8, 3, Tolerances), b1[::1]), Settings), "
-    "f8[:, :, ::1], f8[:, :, ::1], f8[:, :, ::1]"
+    "{}, const(i8[:, ::1]), const(f8[:, ::1]), NamedTuple((f8[:, ::1], {}, f8[::1], "
+    "const(f8[::1]), b1, b1, b1, i8, b1, NamedUniTuple(f8, 3, Tolerances), b1[::1]), Settings), "
+    "UniTuple(f8[:, :, ::1], 3)"
 )
 
 
 class Settings(NamedTuple):
+    penalty: Array  # (2, width): each column's ridge and lasso weight at alpha = 1
+    groups: Groups
+    prior: Array  # the centre of the penalty, or empty; the solvers see the differences from it
+    alphas: Array
     has_intercept: bool
+    has_free_intercept: bool  # only an unpenalised intercept can absorb an offset
     is_float32: bool
     start_count: int  # of the first points, which start from `params`; later ones extrapolate
     allows_torch_fallback: bool
@@ -159,13 +152,6 @@ def _allocate_state(size: int, output_count: int, row_count: int) -> State:
 
 
 @leaf
-def _has_free_intercept(has_intercept: bool, penalty: Array) -> bool:
-    """Only an unpenalised intercept can absorb an offset."""
-    last = penalty.shape[1] - 1
-    return has_intercept and penalty[0, last] + penalty[1, last] == 0.0
-
-
-@leaf
 def _convert_from_raw(params: Array, centers: Array, prior: Array) -> None:
     _shift_intercepts(params, centers, 1.0)
     add_scaled(params[: len(prior)], -1.0, prior)
@@ -187,21 +173,10 @@ def _convert_to_raw(problem: Problem, params: Array, centers: Array, prior: Arra
 
 
 @subroutine
-def _fit_path(
-    data: Any,
-    centers: Array,
-    solver: Any,
-    penalty: Array,
-    groups: Groups,
-    raw_prior: Array,
-    alphas: Array,
-    settings: Settings,
-    path: Array,
-    statistics: Array,
-    all_losses: Array,
-) -> None:
+def _fit_path(data: Any, centers: Array, solver: Any, settings: Settings, outputs: Any) -> None:
     columns, labels, weights = data
-    has_intercept, is_float32, start_count, _, tolerances, is_cancelled = settings
+    path, statistics, all_losses = outputs
+    penalty, groups, raw_prior, alphas, has_intercept, _, _, start_count, _, _, _ = settings
     width, size = len(centers), path.shape[1]
     output_count, row_count = shape = size // width, len(labels)
     ridge, lasso, prior = np.empty(size), np.empty(size), np.empty(len(raw_prior))
@@ -213,23 +188,22 @@ def _fit_path(
         return
     state = _allocate_state(size, output_count, row_count)
     params, previous, before_previous = state.params, np.empty(size), np.empty(size)
-    direction, origin, full_gradient = np.empty(size), np.empty(size), np.empty(size)
-    changes, dual_residuals = np.empty(shape), np.empty(shape)
+    buffers = np.empty(size), np.empty(size), np.empty(size), np.empty(shape), np.empty(shape)
+    negative_strengths = np.empty(size)
     fill(params, 0.0)
     subset = all_parameters = free = select_parameters(params, 0.0, width)
     copy(raw_prior, prior)
-    is_centered = _has_free_intercept(has_intercept, penalty)
-    _compute_offsets(problem, all_parameters, prior, is_centered, total_weight)
+    _compute_offsets(problem, all_parameters, prior, settings.has_free_intercept, total_weight)
     prior_magnitude = _compute_logit_magnitude(problem, prior, centers, total_weight)
     is_continuation = False
     for point in range(len(alphas)):
         losses = all_losses[point]
-        set_penalty(problem, penalty, alphas[point], origin)
+        set_penalty(problem, penalty, alphas[point], negative_strengths)
         if point == 0 or alphas[point] == 0.0:
-            free = select_parameters(origin, 0.0, width)
+            free = select_parameters(negative_strengths, 0.0, width)
             is_continuation = False
         # The certificate factorises the Hessian of these, which more rows must make regular.
-        if len(free.positions) > min(row_count * output_count, _MAX_EXPLICIT_PARAMETERS):
+        if len(free.positions) > min(row_count * output_count, TUNING.max_kernel_parameters):
             return
         if point < start_count:
             copy(path[point], params)
@@ -243,40 +217,24 @@ def _fit_path(
             )
         if (penalty[1, 0] == 0.0 or groups is not None) and point <= start_count:
             center_classes(all_parameters, params)
-        workspace = Workspace(
-            all_parameters,
-            free,
-            direction,
-            origin,
-            full_gradient,
-            changes,
-            dual_residuals,
-            is_cancelled,
-        )
+        workspace = Workspace(problem, state, all_parameters, free, *buffers, settings.is_cancelled)
         if point == start_count == 0:
-            solver = run_stages(groups, problem, state, workspace, solver, penalty, alphas[0])
+            solver = run_stages(solver, workspace, penalty, alphas[0])
         solver, subset, is_continuation, iteration_count, value, gap = minimize(
-            problem,
-            state,
-            workspace,
-            solver,
-            subset if is_continuation else all_parameters,
-            is_continuation,
-            tolerances,
-            losses,
+            workspace, solver, subset, is_continuation, settings.tolerances, losses
         )
         magnitude = _compute_logit_magnitude(problem, params, centers, total_weight)
         gap = gap if magnitude + prior_magnitude < _MAX_LOGIT_MAGNITUDE else math.inf
         if statistics[point, 3] != 0.0 and gap < math.inf:
             statistics[point, 3] = has_ties(
-                solver, problem, state, subset, is_continuation, full_gradient
+                solver, problem, state, subset, is_continuation, workspace.full_gradient
             )
         copy(previous, before_previous)
         copy(params, previous)
         result = path[point]
         copy(params, result)
         _convert_to_raw(problem, result, centers, prior)
-        if is_float32:
+        if settings.is_float32:
             for position in range(size):
                 params[position] = result[position] = np.float32(result[position])
             _convert_from_raw(params, centers, prior)
@@ -295,36 +253,20 @@ def _fit_path(
 def _create_bundle(storage: str, penalty_type: str, seconds: float, create_solver: Any) -> Bundle:
     load = load_dense if storage == "dense" else load_sparse
 
-    def fit(
-        X: Any,
-        labels: Array,
-        weights: Array,
-        penalty: Array,
-        groups: Groups,
-        prior: Array,
-        alphas: Array,
-        settings: Settings,
-        params: Array,
-        statistics: Array,
-        losses: Array,
-    ) -> None:
-        has_intercept = settings.has_intercept
-        last = penalty.shape[1] - 1
-        may_center = _has_free_intercept(has_intercept, penalty)
-        centers = np.empty(last + 1)
+    def fit(X: Any, labels: Array, weights: Array, settings: Settings, outputs: Any) -> None:
+        params, statistics, losses = outputs
+        centers = np.empty(settings.penalty.shape[1])
         for index in range(len(params)):
             if settings.is_cancelled[0]:
                 return
-            fill(centers, 1.0 if may_center else 0.0)
-            centers[last] = 0.0
-            problem_labels, problem_weights = (
-                labels[index % len(labels)],
-                weights[index % len(weights)],
-            )
-            data = load(X, index, problem_labels, problem_weights, centers, has_intercept)
+            fill(centers, 1.0 if settings.has_free_intercept else 0.0)
+            centers[-1] = 0.0
+            problem_labels = labels[index % len(labels)]
+            problem_weights = weights[index % len(weights)]
+            data = load(X, index, problem_labels, problem_weights, centers, settings.has_intercept)
             solver = create_solver(settings.tolerances.relative, settings.allows_torch_fallback)
-            outputs = params[index], statistics[index], losses[index]
-            _fit_path(data, centers, solver, penalty, groups, prior, alphas, settings, *outputs)
+            problem_outputs = params[index], statistics[index], losses[index]
+            _fit_path(data, centers, solver, settings, problem_outputs)
 
     fit.__name__ = fit.__qualname__ = f"fit_{storage}_{penalty_type}"
     groups_type = "UniTuple(u4[::1], 2)" if penalty_type == "group" else "none"

@@ -61,11 +61,9 @@ def multiply_pairs(
 ) -> None:
     feature_count, logit_changes = X.shape[1], np.empty(len(class_coef), class_coef.dtype)
     for i in range(row_start, row_stop):
-        x, row_classes, row_weights = (
-            X[i],
-            classes[indptr[i] : indptr[i + 1]],
-            weights[indptr[i] : indptr[i + 1]],
-        )
+        x = X[i]
+        row_classes = classes[indptr[i] : indptr[i + 1]]
+        row_weights = weights[indptr[i] : indptr[i + 1]]
         for pair in range(len(row_classes)):
             class_row = class_coef[row_classes[pair]]
             logit_change = class_row[feature_count]

@@ -26,8 +26,6 @@ from .model import (
 )
 
 _DIAGONAL, _CLASS_BLOCKS, _FULL = range(3)
-_MAX_CG_ITERATIONS = TUNING.max_cg_iterations
-_PRODUCTS_PER_STEP = TUNING.cg_products_per_step
 
 
 class SmoothSolver(NamedTuple):
@@ -48,7 +46,9 @@ def update(solver: SmoothSolver, problem: Problem, state: State, subset: Subset)
     width, size, output_count = problem.width, len(state.params), len(state.logits)
     full_cost = estimate_hessian_cost(problem, subset, 1, 1.0)
     block_cost = estimate_hessian_cost(problem, subset, output_count, 1.0)
-    budget = _PRODUCTS_PER_STEP + solver.product_count / 3  # a fit takes about three updates
+    budget = (
+        TUNING.cg_products_per_step + solver.product_count / 3
+    )  # a fit takes about three updates
     is_unpenalized = problem.ridge[0] == 0.0
     if full_cost <= budget or is_unpenalized:
         factor = allocate_square(size)
@@ -100,7 +100,7 @@ def compute_direction(
     fill(out, 0.0)
     fill(search, 0.0)
     squared_norm, total_decrease, iteration = 1.0, 0.0, 0
-    while iteration < _MAX_CG_ITERATIONS:
+    while iteration < TUNING.max_cg_iterations:
         iteration += 1
         copy(residual, preconditioned)
         _precondition(solver, subset, problem.width, preconditioned)

@@ -23,8 +23,6 @@ from .column_table import (
 from .decorators import inlined, leaf
 from .linalg import Array
 
-MIN_LEVEL_WIDTH = TUNING.min_level_width
-AVERAGING_EXPONENT = TUNING.averaging_exponent
 _SECOND_MOMENT_RATE = 0.001  # Adam's 1 - beta2
 
 
@@ -181,7 +179,7 @@ def _update_record(
     if options.max_update_count > 0.0:
         max_count = options.max_update_count + (step - options.step_count - 1)
         count = table[slot, UPDATE_COUNT] = min(table[slot, UPDATE_COUNT] + 1.0, max_count)
-        rate = (1.0 + AVERAGING_EXPONENT) / (count + AVERAGING_EXPONENT)
+        rate = (1.0 + TUNING.averaging_exponent) / (count + TUNING.averaging_exponent)
         for output in range(output_count):
             index = np.uint64(COEF + output_count + output)
             table[slot, index] += rate * (table[slot, COEF + output] - table[slot, index])
@@ -228,7 +226,7 @@ def _run_minibatch(
         positions[slot] = 0
     for threshold in range(1, intercept_count):
         for index in range(COEF, COEF + 2):
-            limit = table[threshold - 1, index] - MIN_LEVEL_WIDTH
+            limit = table[threshold - 1, index] - TUNING.min_level_width
             table[threshold, index] = min(table[threshold, index], limit)
     return loss
 

@@ -6,50 +6,51 @@ import numpy as np
 
 from .bundles import Bundle
 from .columns import dot_compressed
+from .decorators import leaf
 from .gram import CHUNK_ROWS
-from .linalg import Array
+from .linalg import Array, Range
 
 type CsrArrays = tuple[Array, Array, Array]  # indptr, indices, values
 
 SPARSE_PRODUCTS = Bundle("sparse_products", 2, tuple(product(("f8", "f4"), ("u4", "u8"))))
 COMPRESSION = Bundle("compression", 2, (("f8",), ("f4",)))
-CSR_ROWS = "Tuple((const({1}[::1]), const({1}[::1]), const({0}[::1]))), i8, i8"
-_DENSE_ROWS = [f"{{0}}[{layout}], i8, i8, {{0}}[::1]" for layout in (":, ::1", "::1, :", ":, :")]
+CSR_ROWS = "Tuple((const({1}[::1]), const({1}[::1]), const({0}[::1]))), UniTuple(i8, 2)"
+_DENSE_ROWS = [
+    f"{{0}}[{axes}], UniTuple(i8, 2), {{0}}[::1]" for axes in (":, ::1", "::1, :", ":, :")
+]
 
 
-@SPARSE_PRODUCTS.add_kernel(f"{CSR_ROWS}, f8[::1], f8[::1]")
-def multiply_vector(X: CsrArrays, row_start: int, row_stop: int, coef: Array, out: Array) -> None:
-    for i in range(row_start, row_stop):
-        out[i] = dot_compressed(X, i, coef)
-
-
-@SPARSE_PRODUCTS.add_kernel(f"{CSR_ROWS}, f8[::1], f8[::1]")
-def multiply_transposed(
-    X: CsrArrays, row_start: int, row_stop: int, row_weights: Array, out: Array
-) -> None:
+@leaf
+def add_product(X: CsrArrays, rows: Range, operand: Array, transposed: bool, out: Array) -> None:
+    """As `dense_products.add_product`, for an `operand` with one row."""
     indptr, indices, values = X
-    for i in range(row_start, row_stop):
-        weight = row_weights[i]
-        for entry in range(indptr[i], indptr[i + 1]):
-            out[indices[entry]] += values[entry] * weight
+    vector, total = operand[0], out[0]
+    for i in range(rows[0], rows[1]):
+        if transposed:
+            weight = vector[i]
+            for entry in range(indptr[i], indptr[i + 1]):
+                total[indices[entry]] += values[entry] * weight
+        else:
+            total[i] += dot_compressed(X, i, vector)
+
+
+multiply = SPARSE_PRODUCTS.add_kernel(f"{CSR_ROWS}, f8[:, ::1], b1, f8[:, ::1]")(add_product)
 
 
 @SPARSE_PRODUCTS.add_kernel(f"{CSR_ROWS}, f8[:, ::1], f8[:, ::1]")
-def multiply_matrix(X: CsrArrays, row_start: int, row_stop: int, coef: Array, out: Array) -> None:
+def multiply_matrix(X: CsrArrays, rows: Range, coef: Array, out: Array) -> None:
     """Unrolled by four entries, to reduce the loads and stores of each row of `out`."""
     indptr, indices, values = X
-    for i in range(row_start, row_stop):
+    for i in range(rows[0], rows[1]):
         out_row, entry, entry_stop = out[i], np.int64(indptr[i]), np.int64(indptr[i + 1])
         out_row[:] = 0
         while entry + 4 <= entry_stop:
             a, b = coef[indices[entry]], coef[indices[entry + 1]]
             c, d = coef[indices[entry + 2]], coef[indices[entry + 3]]
-            x_a, x_b, x_c, x_d = (
-                values[entry],
-                values[entry + 1],
-                values[entry + 2],
-                values[entry + 3],
-            )
+            x_a = values[entry]
+            x_b = values[entry + 1]
+            x_c = values[entry + 2]
+            x_d = values[entry + 3]
             for k in range(len(out_row)):
                 out_row[k] += a[k] * x_a + b[k] * x_b + c[k] * x_c + d[k] * x_d
             entry += 4
@@ -60,13 +61,11 @@ def multiply_matrix(X: CsrArrays, row_start: int, row_stop: int, coef: Array, ou
 
 
 @SPARSE_PRODUCTS.add_kernel(f"{CSR_ROWS}, f8[::1], f8[::1], f8[::1]")
-def multiply_gram(
-    X: CsrArrays, row_start: int, row_stop: int, row_weights: Array, out: Array, vector: Array
-) -> None:
+def multiply_gram(X: CsrArrays, rows: Range, row_weights: Array, vector: Array, out: Array) -> None:
     """Z' diag(row_weights) Z @ vector for Z = [X, 1], reading each row from memory once."""
     indptr, indices, values = X
     intercept, intercept_sum = vector[len(out) - 1], 0.0
-    for i in range(row_start, row_stop):
+    for i in range(rows[0], rows[1]):
         weighted_logit = (intercept + dot_compressed(X, i, vector)) * row_weights[i]
         intercept_sum += weighted_logit
         for entry in range(indptr[i], indptr[i + 1]):
@@ -75,11 +74,9 @@ def multiply_gram(
 
 
 @SPARSE_PRODUCTS.add_kernel(f"{CSR_ROWS}, f8[::1], f8[:, ::1]")
-def add_moments(
-    X: CsrArrays, row_start: int, row_stop: int, row_weights: Array, out: Array
-) -> None:
+def add_moments(X: CsrArrays, rows: Range, row_weights: Array, out: Array) -> None:
     indptr, indices, values = X
-    for i in range(row_start, row_stop):
+    for i in range(rows[0], rows[1]):
         weight = row_weights[i]
         for entry in range(indptr[i], indptr[i + 1]):
             column, weighted = indices[entry], values[entry] * weight
@@ -88,13 +85,11 @@ def add_moments(
 
 
 @SPARSE_PRODUCTS.add_kernel(f"{CSR_ROWS}, f8[::1], f8[:, ::1]")
-def add_half_gram(
-    X: CsrArrays, row_start: int, row_stop: int, row_weights: Array, out: Array
-) -> None:
+def add_half_gram(X: CsrArrays, rows: Range, row_weights: Array, out: Array) -> None:
     """Visits each pair of a row's entries once. The Gram matrix is out + out.T."""
     indptr, indices, values = X
     intercept_row = out[len(out) - 1]
-    for i in range(row_start, row_stop):
+    for i in range(rows[0], rows[1]):
         intercept_row[len(out) - 1] += 0.5 * row_weights[i]
         for entry in range(indptr[i], indptr[i + 1]):
             out_row, weighted = out[indices[entry]], values[entry] * row_weights[i]
@@ -105,15 +100,15 @@ def add_half_gram(
 
 
 @COMPRESSION.add_kernel(*(f"{rows}, i8[::1]" for rows in _DENSE_ROWS))
-def count_nonzero(X: Array, row_start: int, row_stop: int, center: Array, counts: Array) -> None:
+def count_nonzero(X: Array, rows: Range, center: Array, counts: Array) -> None:
     """Count each row's entries that differ from `center`, traversing X in memory order."""
     if X.strides[0] < X.strides[1]:
         for j in range(len(center)):
-            column, range_counts = X[row_start:row_stop, j], counts[row_start:row_stop]
+            column, range_counts = X[rows[0] : rows[1], j], counts[rows[0] : rows[1]]
             for i in range(len(range_counts)):
                 range_counts[i] += column[i] != center[j]
         return
-    for i in range(row_start, row_stop):
+    for i in range(rows[0], rows[1]):
         count = 0
         for j in range(len(center)):
             count += X[i, j] != center[j]
@@ -121,14 +116,14 @@ def count_nonzero(X: Array, row_start: int, row_stop: int, center: Array, counts
 
 
 @COMPRESSION.add_kernel(*(f"{rows}, Tuple((i4[::1], i4[::1], {{0}}[::1]))" for rows in _DENSE_ROWS))
-def copy_nonzero(X: Array, row_start: int, row_stop: int, center: Array, out: CsrArrays) -> None:
+def copy_nonzero(X: Array, rows: Range, center: Array, out: CsrArrays) -> None:
     """Column-major rows are first gathered a tile at a time, so that memory is read in order."""
     indptr, indices, values = out
     is_column_major = X.strides[0] < X.strides[1]
-    padded_length = min(CHUNK_ROWS, row_stop - row_start) + 8 if is_column_major else 0
+    padded_length = min(CHUNK_ROWS, rows[1] - rows[0]) + 8 if is_column_major else 0
     tile = np.empty((len(center), padded_length), X.dtype)
-    for tile_start in range(row_start, row_stop, CHUNK_ROWS):
-        tile_stop = min(tile_start + CHUNK_ROWS, row_stop)
+    for tile_start in range(rows[0], rows[1], CHUNK_ROWS):
+        tile_stop = min(tile_start + CHUNK_ROWS, rows[1])
         if is_column_major:
             for j in range(len(center)):
                 column, tile_row = X[tile_start:tile_stop, j], tile[j]

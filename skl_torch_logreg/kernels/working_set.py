@@ -10,9 +10,6 @@ from .linalg import Array
 from .model import Problem, Subset, select_parameters
 from .norms import compute_priorities
 
-_MARGIN = TUNING.working_set_margin
-_MIN_WORKING_SET = TUNING.min_working_set
-
 
 def update_working_set(
     solver: object, problem: Problem, params: Array, gradient: Array, subset: Subset
@@ -29,26 +26,26 @@ def update_working_set(
         required_count += 1 if priorities[position] > 1.0 else 0
     for index in range(len(subset.positions)):
         required_count -= 1 if priorities[subset.positions[index]] > 1.0 else 0
-    is_oversized = len(subset.positions) > 3 * nonzero_count + _MIN_WORKING_SET
+    is_oversized = len(subset.positions) > 3 * nonzero_count + TUNING.min_working_set
     if required_count == 0 and not is_oversized:
         return subset, False
-    max_count = nonzero_count + max(nonzero_count, _MIN_WORKING_SET)
-    return select_parameters(
-        priorities, _find_threshold(priorities, max_count), problem.width
-    ), True
+    max_count = nonzero_count + max(nonzero_count, TUNING.min_working_set)
+    threshold = _find_threshold(priorities, max_count)
+    return select_parameters(priorities, threshold, problem.width), True
 
 
 @leaf
 def _find_threshold(priorities: Array, max_count: int) -> float:
-    """By bisection, a threshold of at least `_MARGIN` that about `max_count` priorities reach."""
-    lower, upper, threshold = _MARGIN, math.inf, _MARGIN
+    """By bisection, a threshold of at least the margin that about `max_count` priorities reach."""
+    lower = threshold = TUNING.working_set_margin
+    upper = math.inf
     for _ in range(40):
         count = 0
         for index in range(len(priorities)):
             count += 1 if priorities[index] >= threshold else 0
         if count > max_count:
             lower = threshold
-        elif threshold == _MARGIN or count > 0.9 * max_count:
+        elif threshold == TUNING.working_set_margin or count > 0.9 * max_count:
             return threshold
         else:
             upper = threshold

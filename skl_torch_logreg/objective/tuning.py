@@ -3,11 +3,12 @@
 Work is counted in entries of X times outputs, and costs in multiply-adds on a dense entry.
 """
 
-from dataclasses import dataclass
+from typing import NamedTuple
 
 
-@dataclass(frozen=True)
-class Tuning:
+class Tuning(NamedTuple):
+    """A tuple, so that numba compiles the fields of `TUNING` as constants."""
+
     # Executors
     max_kernel_work: float = 6e5  # above this, the torch solver's threads and subsamples are faster
     repeated_work_factor: float = 4.0  # on `max_kernel_work`, for a batch, a path or a lasso

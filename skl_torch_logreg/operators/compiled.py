@@ -1,7 +1,6 @@
 """Runs the compiled passes over a large dense or CSR matrix on several threads."""
 
 import math
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -9,7 +8,8 @@ import torch
 from scipy.sparse import csr_array
 from torch import Tensor
 
-from ..kernels import binary_gradient, dense_products, sparse_products
+from ..kernels import dense_products, sparse_products
+from ..kernels.binary_gradient import evaluate_dense, evaluate_sparse
 from ..kernels.bundles import Bundle
 from ..kernels.gram import CHUNK_ROWS
 from ..kernels.linalg import TILE, Array
@@ -28,20 +28,18 @@ def request_kernels(bundle: Bundle, entry_count: int, values: Any, indices: Any 
     return bundle.request_or_record(saved_seconds, f"f{values.dtype.itemsize}", *index_types)
 
 
-def _run_over_rows(
-    kernel: Callable[..., None], X: Any, row_count: int, work: int, *arguments: Any
-) -> None:
-    map_ranges(lambda start, stop: kernel(X, start, stop, *arguments), row_count, work)
+def _run_over_rows(kernel: Any, X: Any, row_count: int, work: int, *arguments: Any) -> None:
+    map_ranges(lambda *rows: kernel(X, rows, *arguments), row_count, work)
 
 
 def _sum_over_rows(
-    add_rows: Callable[[int, int, Array], Any], row_count: int, work: int, shape: tuple[int, ...]
+    kernel: Any, X: Any, row_count: int, work: int, shape: tuple[int, ...], *arguments: Any
 ) -> Tensor:
-    """Call `add_rows(start, stop, out)` with an accumulator for each thread, and sum those."""
+    """Call `kernel(X, rows, *arguments, out)` with an `out` for each thread, and sum those."""
 
-    def sum_rows(start: int, stop: int) -> Array:
+    def sum_rows(*rows: int) -> Array:
         out = np.zeros(shape)
-        add_rows(start, stop, out)
+        kernel(X, rows, *arguments, out)
         return out
 
     # Each thread needs enough work to amortise zeroing and summing its accumulator.
@@ -61,17 +59,10 @@ def evaluate_binary(design: Design, loss: BinaryLoss, params: Tensor) -> tuple[T
     weights = np.empty(0) if loss.weights is None else loss.weights.contiguous().numpy()
     targets = loss.signs.numpy().ravel(), weights
     per_row = np.empty((2, statistics.row_count))
-    evaluate_rows = (
-        binary_gradient.evaluate_sparse if statistics.is_sparse else binary_gradient.evaluate_dense
-    )
-
-    def add_rows(start: int, stop: int, out: Array) -> None:
-        gradient = out[None, :width]
-        out[width] = evaluate_rows(
-            X, start, stop, tile_size, padded_params, targets, per_row, gradient
-        )
-
-    sums = _sum_over_rows(add_rows, statistics.row_count, 2 * statistics.stored_count, (width + 1,))
+    kernel = evaluate_sparse if statistics.is_sparse else evaluate_dense
+    arguments = tile_size, padded_params, targets, per_row
+    work = 2 * statistics.stored_count
+    (sums,) = _sum_over_rows(kernel, X, statistics.row_count, work, (1, width + 1), *arguments)
     return torch.from_numpy(per_row[0, :, None].copy()), sums[width], sums[: len(params)]
 
 
@@ -80,29 +71,24 @@ def multiply_dense(design: Design, coef: Tensor) -> Tensor:
     (row_count, column_count), operand = design.shape, coef.T.contiguous().numpy()
     out = np.zeros((len(operand), row_count))
     X, work = design.get_kernel_matrix(), out.size * column_count
-    _run_over_rows(dense_products.multiply, X, row_count, work, operand, out, False)
+    _run_over_rows(dense_products.multiply, X, row_count, work, operand, False, out)
     return torch.from_numpy(out).T
 
 
 def multiply_dense_transposed(design: Design, per_row: Tensor) -> Tensor:
     X, operand = design.get_kernel_matrix(), per_row.T.contiguous().numpy()
-    return _sum_over_rows(
-        lambda start, stop, out: dense_products.multiply(X, start, stop, operand, out, True),
-        len(per_row),
-        operand.size * design.shape[1],
-        (len(operand), design.shape[1]),
-    ).T
+    shape = len(operand), design.shape[1]
+    work = operand.size * design.shape[1]
+    return _sum_over_rows(dense_products.multiply, X, len(per_row), work, shape, operand, True).T
 
 
 def compute_dense_gram(X: Tensor, weights: Tensor) -> Tensor:
     """Z' diag(weights) Z for Z = [X, 1]."""
     values, scales, width = X.numpy(), weights.double().sqrt().numpy().ravel(), X.shape[1] + 1
-    lower = _sum_over_rows(
-        lambda start, stop, out: dense_products.add_gram(values, start, stop, scales, out),
-        len(X),
-        X.numel() * width,
-        (math.ceil(width / TILE) * TILE,) * 2,
-    )[:width, :width]
+    shape = (math.ceil(width / TILE) * TILE,) * 2
+    work = X.numel() * width
+    padded = _sum_over_rows(dense_products.add_gram, values, len(X), work, shape, scales)
+    lower = padded[:width, :width]
     return lower.tril() + lower.tril(-1).T
 
 
@@ -114,49 +100,42 @@ def get_csr_arrays(X: csr_array) -> sparse_products.CsrArrays:
 
 def multiply_sparse(X: csr_array, coef: Tensor) -> Tensor:
     row_count, output_count = X.shape[0], coef.shape[1]
-    operand, out = coef.contiguous().numpy(), np.empty((row_count, output_count))
-    kernel, arguments = sparse_products.multiply_matrix, (operand, out)
+    operand = coef.contiguous().numpy()
+    out = (np.zeros if output_count == 1 else np.empty)((row_count, output_count))
+    common = get_csr_arrays(X), row_count, X.nnz * output_count
     if output_count == 1:
-        kernel, arguments = sparse_products.multiply_vector, (operand.ravel(), out.ravel())
-    _run_over_rows(kernel, get_csr_arrays(X), row_count, X.nnz * output_count, *arguments)
+        _run_over_rows(sparse_products.multiply, *common, operand.T, False, out.T)
+    else:
+        _run_over_rows(sparse_products.multiply_matrix, *common, operand, out)
     return torch.from_numpy(out)
 
 
 def _sum_sparse_rows(
-    kernel: Callable[..., None],
-    X: csr_array,
-    row_weights: Tensor,
-    shape: tuple[int, ...],
-    work: int,
-    *arguments: Array,
+    kernel: Any, X: csr_array, work: int, shape: tuple[int, ...], *vectors: Tensor
 ) -> Tensor:
-    arrays, per_row = get_csr_arrays(X), row_weights.reshape(-1).contiguous().numpy()
-    return _sum_over_rows(
-        lambda start, stop, out: kernel(arrays, start, stop, per_row, out, *arguments),
-        X.shape[0],
-        work,
-        shape,
-    )
+    arrays = (vector.reshape(-1).contiguous().numpy() for vector in vectors)
+    return _sum_over_rows(kernel, get_csr_arrays(X), X.shape[0], work, shape, *arrays)
 
 
 def multiply_sparse_transposed(X: csr_array, per_row: Tensor) -> Tensor:
-    kernel = sparse_products.multiply_transposed
-    return _sum_sparse_rows(kernel, X, per_row, (X.shape[1],), X.nnz)[:, None]
+    operand = per_row.reshape(1, -1).contiguous().numpy()
+    common = get_csr_arrays(X), X.shape[0], X.nnz
+    return _sum_over_rows(sparse_products.multiply, *common, (1, X.shape[1]), operand, True).T
 
 
 def multiply_gram(X: csr_array, weights: Tensor, vector: Tensor) -> Tensor:
-    kernel, operand = sparse_products.multiply_gram, vector.contiguous().numpy()
-    return _sum_sparse_rows(kernel, X, weights, operand.shape, 2 * X.nnz, operand)
+    kernel = sparse_products.multiply_gram
+    return _sum_sparse_rows(kernel, X, 2 * X.nnz, vector.shape, weights, vector)
 
 
 def compute_moments(X: csr_array, weights: Tensor) -> tuple[Tensor, Tensor]:
-    moments = _sum_sparse_rows(sparse_products.add_moments, X, weights, (X.shape[1], 2), X.nnz)
+    moments = _sum_sparse_rows(sparse_products.add_moments, X, X.nnz, (X.shape[1], 2), weights)
     return moments[:, :1].contiguous(), moments[:, 1:].contiguous()
 
 
 def compute_gram(X: csr_array, weights: Tensor) -> Tensor:
     shape, work = (X.shape[1] + 1,) * 2, X.nnz**2 // X.shape[0]
-    half_gram = _sum_sparse_rows(sparse_products.add_half_gram, X, weights, shape, work)
+    half_gram = _sum_sparse_rows(sparse_products.add_half_gram, X, work, shape, weights)
     return half_gram + half_gram.T
 
 

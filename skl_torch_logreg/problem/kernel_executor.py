@@ -60,7 +60,6 @@ def solve_with_kernel(
         batch = _expand_proportions(batch)
     layout, row_count = batch.get_layout(spec), batch.labels.shape[1]
     penalty = compute_column_penalties(spec, layout)
-    groups, prior = _convert_groups(spec, layout), _convert_prior(spec, is_float32)
     params = np.zeros((batch.count, len(alphas), layout.output_count, penalty.shape[1]))
     start_count = 0 if starts is None else starts.shape[1]
     if starts is not None:
@@ -78,14 +77,16 @@ def solve_with_kernel(
         _POLISH_TOLERANCE if is_polished else 1.0,
     )
     weights = np.ones((1, row_count)) if batch.weights is None else batch.weights
-    may_center = spec.fit_intercept and not penalty[:, -1].any()
+    may_center = bool(spec.fit_intercept) and not penalty[:, -1].any()
     sparse_X = _convert_to_sparse(batch.X, spec.fit_intercept, may_center)
     entry_count = row_count * penalty.shape[1]
     saved_seconds = _SPARSE_SAVED_SECONDS_PER_ENTRY * entry_count * batch.count * len(alphas)
     is_dense = sparse_X is None or not get_bundle(spec, False).request_or_record(saved_seconds)
     is_cancelled = np.zeros(1, bool)
-    flags = bool(spec.fit_intercept), is_float32, start_count, is_single and not is_dense
-    settings = Settings(*flags, tolerances, is_cancelled)
+    arrays = penalty, _convert_groups(spec, layout), _convert_prior(spec, is_float32)
+    allows_torch_fallback = is_single and not is_dense
+    flags = bool(spec.fit_intercept), may_center, is_float32, start_count, allows_torch_fallback
+    settings = Settings(*arrays, _freeze(alphas, np.float64), *flags, tolerances, is_cancelled)
     shared_X = sparse_X
     if is_dense:
         shared_X = _convert_to_dense(batch.X) if batch.is_shared else None
@@ -98,7 +99,7 @@ def solve_with_kernel(
             _freeze(weights if len(weights) == 1 else weights[part], np.float64),
         )
         outputs = params[part].reshape(-1, len(alphas), layout.size), statistics[part], losses[part]
-        kernel(*data, penalty, groups, prior, _freeze(alphas, np.float64), settings, *outputs)
+        kernel(*data, settings, outputs)
 
     max_threads = max(_MAX_COPIED_BYTES // (8 * entry_count), 2) if is_dense else math.inf
     thread_count = int(min(torch.get_num_threads(), max_threads))

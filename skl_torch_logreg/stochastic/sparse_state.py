@@ -120,16 +120,17 @@ class SparseState:
         attributes, old_count = dict(vars(self)), self.slot_count
         saved_slots, saved_records = np.empty(0, np.uint64), self.table[:0]
         try:
+            is_used = np.zeros(old_count + len(X.indices), bool)
+            is_used[: self.intercept_slot_count] = True
+            indices = np.require(X.indices, requirements=["C", "W"])
             entry_slots, new_columns = column_table.assign_slots(
-                np.require(X.indices, requirements=["C", "W"]), self.column_slots, old_count
+                indices, self.column_slots, old_count, is_used
             )
             self._append_records(new_columns)
-            is_used = np.zeros(self.slot_count, bool)
-            is_used[: self.intercept_slot_count] = True
-            column_table.mark_slots(entry_slots, is_used)
-            slots = np.flatnonzero(is_used).view(np.uint64)
+            slots = np.flatnonzero(is_used[: self.slot_count]).view(np.uint64)
             old_slots = slots[: len(slots) - len(new_columns)]
-            saved_slots, saved_records = old_slots, column_table.copy_records(self.table, old_slots)
+            saved_records = self.table.take(old_slots.view(np.int64), 0)
+            saved_slots = old_slots
             yield Transaction(X, entry_slots, slots, saved_records)
         except BaseException:
             vars(self).update(attributes)
