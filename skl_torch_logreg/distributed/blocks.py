@@ -15,7 +15,6 @@ from sklearn.utils.validation import column_or_1d
 from ..lazy_imports import to_host
 from ..problem.features import is_dask, to_matrix
 from .chunks import RowSlices
-from .messages import decode, encode
 from .schedulers import get_scheduler
 
 
@@ -28,10 +27,8 @@ class ChunkedArray:
 
     def align_with(self, other: "ChunkedArray", name: str) -> list[RowSlices]:
         """For each chunk of `other`, return the slices of this 1-D array with the same rows."""
-        boundaries, target_boundaries = (
-            np.cumsum([0, *self.lengths]),
-            np.cumsum([0, *other.lengths]),
-        )
+        boundaries = np.cumsum([0, *self.lengths])
+        target_boundaries = np.cumsum([0, *other.lengths])
         if boundaries[-1] != target_boundaries[-1]:
             raise ValueError(
                 "Found input variables with inconsistent numbers of samples: X has "
@@ -106,14 +103,9 @@ def _to_chunked_array(array: da.Array) -> ChunkedArray:
     lengths = list(array.chunks[0])
     if np.isnan(lengths).any():
         first_blocks = [row[0] for row in handles]
-        lengths = list(
-            map(decode, get_scheduler(first_blocks[0]).run(_count_rows, first_blocks, b""))
-        )
+        shapes = get_scheduler(first_blocks[0]).call(np.shape, first_blocks)
+        lengths = [shape[0] for shape in shapes]
     return ChunkedArray(handles, lengths)
-
-
-def _count_rows(block: Any, request: bytes) -> bytes:
-    return encode(block.shape[0])
 
 
 def _convert_frame(frame: Any) -> NDArray[Any] | csr_array:

@@ -18,6 +18,8 @@ from ..problem.targets import factorize, read_weights
 
 # `(block, start, stop)` for consecutive blocks of y or `sample_weight`.
 RowSlices = list[tuple[Any, int, int]]
+# `Data.center`, `Data.dtype` and `Data.allows_float32`.
+type NumericSettings = tuple[Tensor | None, torch.dtype, bool]
 
 
 @dataclass
@@ -59,41 +61,33 @@ class Chunk:
             self.classes, dataset.compute_class_totals(), *counts, issparse(X), dataset.is_float32
         )
 
-    def select_numeric_settings(
-        self, shard_factory: ShardFactory, classes: NDArray[Any], columns: NDArray[Any] | None
-    ) -> tuple[Tensor | None, torch.dtype, bool]:
-        """Return `Data.center`, `Data.dtype` and `Data.allows_float32`."""
-        X, _, weights = self._prepare_shard_inputs(shard_factory, classes, columns)
-        offsets = find_offsets(X, weights, shard_factory.layout.output_count)
-        center, has_offsets = offsets if shard_factory.may_center else None, offsets is not None
-        return (
-            center,
-            shard_factory.select_logit_dtype(X, has_offsets),
-            shard_factory.allows_float32(has_offsets),
-        )
 
-    def to_shard(
-        self,
-        shard_factory: ShardFactory,
-        classes: NDArray[Any],
-        columns: NDArray[Any] | None,
-        center: Tensor | None,
-        dtype: torch.dtype,
-    ) -> Shard:
+@dataclass
+class ShardBuilder:
+    """Converts chunks, each of which may lack some of `classes`, to the shards of one problem."""
+
+    factory: ShardFactory
+    classes: NDArray[Any]
+    columns: NDArray[Any] | None  # indices of the kept columns, or None for all
+
+    def select_numeric_settings(self, chunk: Chunk) -> NumericSettings:
+        X, _, weights = self._prepare_inputs(chunk)
+        offsets = find_offsets(X, weights, self.factory.layout.output_count)
+        center = offsets if self.factory.may_center else None
+        dtype = self.factory.select_logit_dtype(X, offsets is not None)
+        return center, dtype, self.factory.allows_float32(offsets is not None)
+
+    def create_shard(self, chunk: Chunk, center: Tensor | None, dtype: torch.dtype) -> Shard:
         # Resolve "cuda" to this worker's device index, so that it equals `Tensor.device`.
-        shard_factory = replace(shard_factory, device=check_device(shard_factory.device))
-        return shard_factory.create_shard(
-            *self._prepare_shard_inputs(shard_factory, classes, columns), center, dtype
-        )
+        factory = replace(self.factory, device=check_device(self.factory.device))
+        return factory.create_shard(*self._prepare_inputs(chunk), center, dtype)
 
-    def _prepare_shard_inputs(
-        self, shard_factory: ShardFactory, classes: NDArray[Any], columns: NDArray[Any] | None
-    ) -> tuple[Matrix, NDArray[Any], NDArray[Any] | None]:
-        labels = self.labels
-        if len(self.classes) < len(classes):
-            labels = np.searchsorted(classes, self.classes).astype(np.int32)[labels]
-        X = to_solver_matrix(self.X if columns is None else self.X[:, columns])
-        return X, labels, multiply_class_weights(labels, self.weights, shard_factory.class_weights)
+    def _prepare_inputs(self, chunk: Chunk) -> tuple[Matrix, NDArray[Any], NDArray[Any] | None]:
+        labels = chunk.labels
+        if len(chunk.classes) < len(self.classes):
+            labels = np.searchsorted(self.classes, chunk.classes).astype(np.int32)[labels]
+        X = to_solver_matrix(chunk.X if self.columns is None else chunk.X[:, self.columns])
+        return X, labels, multiply_class_weights(labels, chunk.weights, self.factory.class_weights)
 
 
 def join_columns(blocks: list[Any]) -> Any:

@@ -1,24 +1,21 @@
 """A validated `Dataset` on a cluster, and its conversion to the solvers' `Data`."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch import Tensor
 
 from ..operators.design import MatrixStatistics
 from ..problem.dataset import ShardFactory
 from ..problem.features import is_dask
 from ..problem.targets import factorize, read_weights
-from . import worker
 from .blocks import create_placeholder_row, persist, to_column, to_dask_matrix
-from .chunks import Chunk, ChunkSummary
+from .chunks import ChunkSummary, NumericSettings, ShardBuilder
 from .data import ClusterData
-from .messages import decode, encode
 from .schedulers import Scheduler, get_scheduler
+from .worker import ChunkGroup
 
 _ROUND_LATENCY_NS = 5e6
 
@@ -44,33 +41,24 @@ class ClusterDataset:
         )
 
     def compute_column_magnitudes(self) -> NDArray[Any]:
-        return np.max(
-            _call_on_groups(
-                self.scheduler, self.groups, worker.ChunkGroup.compute_column_magnitudes
-            ),
-            axis=0,
-        )
+        return np.max(self.scheduler.call(ChunkGroup.compute_column_magnitudes, self.groups), 0)
 
     def drop_empty_columns(self, output_count: int) -> tuple["ClusterDataset", NDArray[Any] | None]:
         """Takes one round, so it runs only if messages are large relative to a group's entries."""
         row_count, feature_count = self.shape
         is_sparse = all(summary.is_sparse for summary in self.summaries.values())
-        if (
-            not is_sparse
-            or 8 * feature_count * output_count * len(self.groups)
-            < self._compute_statistics().stored_count
-        ):
+        message_cost = 8 * feature_count * output_count * len(self.groups)
+        if not is_sparse or message_cost < self._compute_statistics().stored_count:
             return self, None
-        nonempty_columns = _call_on_groups(
-            self.scheduler, self.groups, worker.ChunkGroup.find_nonempty_columns
-        )
+        nonempty_columns = self.scheduler.call(ChunkGroup.find_nonempty_columns, self.groups)
         columns = np.unique(np.concatenate([[0], *nonempty_columns]))
         if len(columns) > 0.9 * feature_count:
             return self, None
         return replace(self, shape=(row_count, len(columns)), columns=columns), columns
 
     def to_data(self, shard_factory: ShardFactory) -> ClusterData:
-        center, dtype, allows_float32 = self._select_numeric_settings(shard_factory)
+        builder = ShardBuilder(shard_factory, self.classes, self.columns)
+        center, dtype, allows_float32 = self._select_numeric_settings(builder)
         chunks = ClusterData(
             scheduler=self.scheduler,
             groups=self.groups,
@@ -85,13 +73,9 @@ class ClusterDataset:
             allows_float32=allows_float32,
             center=center,
         )
-        return chunks.map_shards(
-            Chunk.to_shard, shard_factory, self.classes, self.columns, center, dtype
-        )
+        return chunks.map_shards(builder.create_shard, center, dtype)
 
-    def _select_numeric_settings(
-        self, shard_factory: ShardFactory
-    ) -> tuple[Tensor | None, torch.dtype, bool]:
+    def _select_numeric_settings(self, builder: ShardBuilder) -> NumericSettings:
         """Select the offsets and the dtype from the largest chunk with positive weight.
 
         A column with a large offset has it in every chunk, and centring any other column on one
@@ -100,16 +84,11 @@ class ClusterDataset:
         row_counts = {
             key: summary.row_count
             for key, summary in self.summaries.items()
-            if self._align_class_totals(summary) @ shard_factory.class_weights > 0
+            if self._align_class_totals(summary) @ builder.factory.class_weights > 0
         }
         group, index = max(row_counts, key=row_counts.__getitem__)
-        arguments = index, shard_factory, self.classes, self.columns
-        return _call_on_groups(
-            self.scheduler,
-            [self.groups[group]],
-            worker.ChunkGroup.select_numeric_settings,
-            *arguments,
-        )[0]
+        handles = [self.groups[group]]
+        return self.scheduler.call(ChunkGroup.select_numeric_settings, handles, index, builder)[0]
 
     def _align_class_totals(self, summary: ChunkSummary) -> NDArray[Any]:
         class_indices = np.searchsorted(self.classes, summary.classes)
@@ -134,9 +113,7 @@ def read_dataset(X: Any, y: Any, sample_weight: Any) -> ClusterDataset:
     scheduler, groups = _read_groups(to_dask_matrix(X), y, sample_weight)
     summaries = {
         (group, index): summary
-        for group, reply in enumerate(
-            _call_on_groups(scheduler, groups, worker.ChunkGroup.summarize_chunks)
-        )
+        for group, reply in enumerate(scheduler.call(ChunkGroup.summarize_chunks, groups))
         for index, summary in enumerate(reply)
     }
     chunk_classes = np.concatenate([summary.classes for summary in summaries.values()])
@@ -161,13 +138,5 @@ def _read_groups(X: Any, y: Any, sample_weight: Any) -> tuple[Scheduler, list[An
         for length, *source in zip(features.lengths, features.handles, *columns, strict=True)
         if length
     ]
-    first_blocks = [source[0][0] for source in sources]
-    scheduler = get_scheduler(first_blocks[0])
-    return scheduler, scheduler.create_groups(worker.read_group, sources, first_blocks)
-
-
-def _call_on_groups(
-    scheduler: Scheduler, groups: list[Any], method: Callable[..., Any], *args: Any
-) -> Any:
-    """Return `method(group, *args)` for each of `groups`."""
-    return list(map(decode, scheduler.run(worker.call_method, groups, encode((method, args)))))
+    scheduler = get_scheduler(features.handles[0][0])
+    return scheduler, scheduler.create_groups(sources)

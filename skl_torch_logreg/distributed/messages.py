@@ -19,44 +19,29 @@ from ..problem.devices import CPU
 
 def encode(content: Any, get_id: Callable[[Point], int] | None = None) -> bytes:
     """Serialise `content`. `get_id` identifies a `Point`, so that workers can reuse its logits."""
+
+    def create_reference(item: Any) -> tuple[Any, ...] | None:
+        if isinstance(item, Point) and get_id is not None:
+            settings = item.min_curvature, item.pruning_threshold
+            return get_id(item), item.params.numpy(force=True), *settings
+        return (None, item.numpy(force=True)) if isinstance(item, Tensor) else None
+
     file = io.BytesIO()
-    _Encoder(file, get_id).dump(content)
+    pickler = cloudpickle.Pickler(file, pickle.HIGHEST_PROTOCOL)
+    pickler.persistent_id = create_reference
+    pickler.dump(content)
     return file.getvalue()
 
 
 def decode(message: bytes, device: torch.device = CPU, cache: dict[int, Any] | None = None) -> Any:
     """Deserialise `message`, with tensors on `device`. Points are memoised by ID in `cache`."""
-    return _Decoder(message, device, {} if cache is None else cache).load()
+    points = {} if cache is None else cache
 
-
-class _Encoder(cloudpickle.Pickler):
-    def __init__(self, file: io.BytesIO, get_id: Callable[[Point], int] | None) -> None:
-        super().__init__(file, pickle.HIGHEST_PROTOCOL)
-        self._get_id = get_id
-
-    def persistent_id(self, item: Any) -> tuple[Any, ...] | None:
-        if isinstance(item, Tensor):
-            return None, item.numpy(force=True)
-        if isinstance(item, Point) and self._get_id is not None:
-            return (
-                self._get_id(item),
-                item.params.numpy(force=True),
-                item.min_curvature,
-                item.pruning_threshold,
-            )
-        return None
-
-
-class _Decoder(pickle.Unpickler):
-    def __init__(self, message: bytes, device: torch.device, cache: dict[int, Any]) -> None:
-        super().__init__(io.BytesIO(message))
-        self._device, self._cache = device, cache
-
-    def persistent_load(self, reference: tuple[Any, ...]) -> Any:
+    def resolve_reference(reference: tuple[Any, ...]) -> Any:
         point_id, array, *settings = reference
-        tensor = as_tensor(array).to(self._device)
-        return (
-            tensor
-            if point_id is None
-            else self._cache.setdefault(point_id, Point(tensor, *settings))
-        )
+        tensor = as_tensor(array).to(device)
+        return tensor if point_id is None else points.setdefault(point_id, Point(tensor, *settings))
+
+    unpickler: Any = pickle.Unpickler(io.BytesIO(message))
+    unpickler.persistent_load = resolve_reference
+    return unpickler.load()

@@ -5,8 +5,9 @@ A handle refers to a task's result. It is a future on a cluster, and otherwise t
 
 import threading
 from collections import defaultdict
-from collections.abc import Callable, Sequence
-from typing import Any, Protocol
+from collections.abc import Callable
+from itertools import batched
+from typing import Any
 from uuid import uuid4
 
 import dask
@@ -14,72 +15,55 @@ import numpy as np
 from dask.task_spec import Task, TaskRef
 from distributed import Client, Future, wait
 
+from .messages import decode, encode
 from .traffic import record_round
+from .worker import call_function, read_group, sum_replies
 
-_FAN_IN = 8  # maximum number of replies that one task or the client sums
-_MAX_GROUP_BYTES = 2**30  # Dask spills, moves and recomputes a group as a whole
 # Parameters, and a y that was given in memory, belong in the graph however large they are:
 # scattered data could not be restored after the loss of a worker.
 _LARGE_GRAPH_CONFIG = {"distributed.admin.large-graph-warning-threshold": "1 TB"}
 _CONFIG_LOCK = threading.Lock()  # overlapping `dask.config.set` blocks restore the wrong value
 
 
-class Scheduler(Protocol):
-    def create_groups(
-        self, function: Callable[..., Any], sources: list[Any], first_blocks: list[Any]
-    ) -> Any:
-        """Group `sources` by the worker of their `first_blocks`, and submit `function(group)`."""
+class Scheduler:
+    """Processes the chunks sequentially in this process, each with all of torch's threads."""
 
-    def run(
-        self,
-        function: Callable[[Any, bytes], bytes],
-        handles: Sequence[Any],
-        request: bytes,
-        combine: Callable[..., bytes] | None = None,
-    ) -> list[bytes]:
-        """Run `function(item, request)` for each handle. `combine` may reduce the replies."""
+    def create_groups(self, sources: list[Any]) -> list[Any]:
+        """Return the handles of the `ChunkGroup`s. A source has the arguments of `Chunk.read`."""
+        return [read_group(sources)]
 
+    def call(self, function: Callable[..., Any], handles: list[Any], *args: Any) -> list[Any]:
+        """Return `function(item, *args)` for the item of each handle."""
+        return self.run(call_function, handles, encode((function, args)), is_summed=False)
 
-def get_scheduler(handle: Any) -> Scheduler:
-    return ClusterScheduler(handle.client) if isinstance(handle, Future) else LocalScheduler()
-
-
-class LocalScheduler:
-    """Processes the chunks sequentially, each with all of torch's threads."""
-
-    def create_groups(
-        self, function: Callable[..., Any], sources: list[Any], first_blocks: list[Any]
-    ) -> Any:
-        return [function(sources)]
-
-    def run(
-        self,
-        function: Callable[[Any, bytes], bytes],
-        handles: Sequence[Any],
-        request: bytes,
-        combine: Callable[..., bytes] | None = None,
-    ) -> list[bytes]:
-        replies = [function(item, request) for item in handles]
+    def run(self, task: Any, handles: list[Any], request: bytes, is_summed: bool) -> list[Any]:
+        """Decode each `task(item, request)`. If `is_summed`, partial sums may replace those."""
+        replies = [task(item, request) for item in handles]
         record_round(len(handles), len(handles) * len(request), sum(map(len, replies)))
-        return replies
+        return list(map(decode, replies))
 
 
-class ClusterScheduler:
-    """All worker state is a task's result, so Dask can recompute it if a worker is lost."""
+class ClusterScheduler(Scheduler):
+    """All worker state is a task's result, so Dask can recompute it if a worker is lost.
 
-    def __init__(self, client: Client) -> None:
+    Dask spills, moves and recomputes a group as a whole, so `max_group_bytes` limits its size.
+    `fan_in` is the maximum number of replies that one task or the client sums.
+    """
+
+    def __init__(self, client: Client, max_group_bytes: int = 2**30, fan_in: int = 8) -> None:
         self._client = client
+        self._max_group_bytes = max_group_bytes
+        self._fan_in = fan_in
         self._previous_futures: list[Future[bytes]] = []
 
-    def create_groups(
-        self, function: Callable[..., Any], sources: list[Any], first_blocks: list[Any]
-    ) -> Any:
-        name = _create_task_name(function)
-        assignments = self._assign_to_workers(first_blocks)
+    def create_groups(self, sources: list[Any]) -> list[Any]:
+        """A group is on the worker that holds the first block of each of its sources."""
+        name = _create_task_name(read_group)
+        assignments = self._assign_to_workers([source[0][0] for source in sources])
         with _CONFIG_LOCK, dask.config.set(_LARGE_GRAPH_CONFIG):
             return [
                 self._client.submit(
-                    function,
+                    read_group,
                     [sources[source_index] for source_index in source_indices],
                     key=(name, index),
                     workers=worker,
@@ -88,18 +72,12 @@ class ClusterScheduler:
                 for index, (worker, source_indices) in enumerate(assignments)
             ]
 
-    def run(
-        self,
-        function: Callable[[Any, bytes], bytes],
-        handles: Sequence[Any],
-        request: bytes,
-        combine: Callable[..., bytes] | None = None,
-    ) -> list[bytes]:
+    def run(self, task: Any, handles: list[Any], request: bytes, is_summed: bool) -> list[Any]:
         graph: dict[Any, Task] = {}
-        keys = _add_tasks(graph, function, [(handle, request) for handle in handles])
-        while combine is not None and len(keys) > _FAN_IN:
-            batches = [keys[start : start + _FAN_IN] for start in range(0, len(keys), _FAN_IN)]
-            keys = _add_tasks(graph, combine, [tuple(map(TaskRef, batch)) for batch in batches])
+        keys = _add_tasks(graph, task, [(handle, request) for handle in handles])
+        while is_summed and len(keys) > self._fan_in:
+            batches = batched(map(TaskRef, keys), self._fan_in)
+            keys = _add_tasks(graph, sum_replies, list(batches))
         with _CONFIG_LOCK, dask.config.set(_LARGE_GRAPH_CONFIG):
             futures = self._client.get(graph, keys, sync=False)
         # Dask pauses for up to 10 ms after each message that it sends. Releasing the previous
@@ -112,35 +90,33 @@ class ClusterScheduler:
                 future.release()
             raise
         record_round(len(graph), len(handles) * len(request), sum(map(len, replies)))
-        return replies
+        return list(map(decode, replies))
 
-    def _assign_to_workers(
-        self, first_blocks: list[Future[Any]]
-    ) -> list[tuple[str | None, list[int]]]:
+    def _assign_to_workers(self, first_blocks: list[Any]) -> list[tuple[str | None, list[int]]]:
         """Partition each worker's chunks into at least one group per thread."""
         client = self._client
         wait(first_blocks)
         workers_by_key, thread_counts = client.who_has(first_blocks), client.nthreads()
-        bytes_by_key = client.nbytes(
-            [first_block.key for first_block in first_blocks], summary=False
-        )
+        keys = [first_block.key for first_block in first_blocks]
+        bytes_by_key = client.nbytes(keys, summary=False)
         by_worker: dict[str | None, list[int]] = defaultdict(list)
-        for index, first_block in enumerate(first_blocks):
+        for index, key in enumerate(keys):
             # A chunk that failed, or whose worker has just died, has no worker.
-            candidates = workers_by_key.get(first_block.key) or [None]
+            candidates = workers_by_key.get(key) or [None]
             by_worker[min(candidates, key=lambda w: len(by_worker.get(w, ())))].append(index)
         assignments = []
         for worker, source_indices in by_worker.items():
             thread_count = thread_counts.get(worker, 1)
             # The size of a chunk that failed is reported as -1.
-            byte_count = sum(
-                max(bytes_by_key.get(first_blocks[source_index].key, 0), 0)
-                for source_index in source_indices
-            )
-            group_count = thread_count * (1 + byte_count // (thread_count * _MAX_GROUP_BYTES))
+            byte_count = sum(max(bytes_by_key.get(keys[index], 0), 0) for index in source_indices)
+            group_count = thread_count * (1 + byte_count // (thread_count * self._max_group_bytes))
             parts = np.array_split(source_indices, min(group_count, len(source_indices)))
             assignments += [(worker, part.tolist()) for part in parts]
         return assignments
+
+
+def get_scheduler(handle: Any) -> Scheduler:
+    return ClusterScheduler(handle.client) if isinstance(handle, Future) else Scheduler()
 
 
 def _add_tasks(

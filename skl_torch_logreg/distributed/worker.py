@@ -7,13 +7,12 @@ from typing import Any
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch import Tensor
 
 from ..operators.tensors import sum_results
 from ..operators.threads import limit_threads
 from ..problem.devices import check_device
 from ..problem.features import compute_column_magnitudes
-from .chunks import Chunk, ChunkSummary
+from .chunks import Chunk, ChunkSummary, NumericSettings, ShardBuilder
 from .messages import decode, encode
 
 
@@ -38,10 +37,8 @@ class ChunkGroup:
     def summarize_chunks(self) -> list[ChunkSummary]:
         return [chunk.summarize() for chunk in self.chunks]
 
-    def select_numeric_settings(
-        self, index: int, *args: Any
-    ) -> tuple[Tensor | None, torch.dtype, bool]:
-        return self.chunks[index].select_numeric_settings(*args)
+    def select_numeric_settings(self, index: int, builder: ShardBuilder) -> NumericSettings:
+        return builder.select_numeric_settings(self.chunks[index])
 
     def compute_column_magnitudes(self) -> NDArray[Any]:
         return np.max([compute_column_magnitudes(chunk.X) for chunk in self.chunks], axis=0)
@@ -56,19 +53,17 @@ def read_group(sources: list[list[Any]]) -> ChunkGroup:
     return ChunkGroup([Chunk.read(*source) for source in sources])
 
 
-def call_method(group: ChunkGroup, request: bytes) -> bytes:
-    method, args = decode(request)
+def call_function(item: Any, request: bytes) -> bytes:
+    function, args = decode(request)
     with torch.inference_mode():
-        return encode(method(group, *args))
+        return encode(function(item, *args))
 
 
 def sum_shards(group: ChunkGroup, request: bytes) -> bytes:
     """Apply the transforms in `request` to each chunk, and sum its call over the shards."""
     device_name, transforms, call, live_ids = decode(request)
     device = check_device(device_name)
-    cache = group.cache = {
-        item_id: item for item_id, item in group.cache.items() if item_id in live_ids
-    }
+    cache = group.cache = {key: item for key, item in group.cache.items() if key in live_ids}
     with torch.inference_mode(), limit_threads():
         shards: list[Any] = group.chunks
         for item_id, transform in transforms:

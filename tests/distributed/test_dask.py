@@ -4,6 +4,7 @@ import os
 import pickle
 import time
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import numpy as np
 import pytest
@@ -361,8 +362,8 @@ def test_only_parameters_are_transferred(cluster):
 
 def test_many_groups_are_reduced_on_the_workers(cluster, monkeypatch):
     X, y = make_problem()
-    monkeypatch.setattr(schedulers, "_MAX_GROUP_BYTES", 1)
-    monkeypatch.setattr(schedulers, "_FAN_IN", 3)
+    create_scheduler = partial(schedulers.ClusterScheduler, max_group_bytes=1, fan_in=3)
+    monkeypatch.setattr(schedulers, "ClusterScheduler", create_scheduler)
     with measure_traffic() as traffic:
         model = TorchLogisticClassifier(**STRICT_TOLERANCE).fit(to_dask_array(X, 60), y)
     assert traffic.tasks > 12 * traffic.rounds
