@@ -2,6 +2,7 @@
 
 from collections.abc import Generator
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,8 @@ from ..operators.data import LocalData
 from ..operators.shard import Block, get_block_row_count
 from ..operators.threads import limit_threads
 from ..solvers.objective import Objective
-from .rules import Adam, Momentum, UpdateRule
+from .options import DescentOptions
+from .rules import Adam, Momentum
 from .schedule import compute_adam_lr
 from .standardization import TYPICAL_CURVATURE, Standardization, add_column_sums
 from .stream import StreamState
@@ -29,36 +31,31 @@ class Descent:
         self,
         objective: Objective,
         start: Tensor,
-        rule: type[UpdateRule],
-        batch_size: int,
-        stream: StreamState | None = None,
+        options: DescentOptions,
+        stream: StreamState | None,
     ) -> None:
         data = objective.data
         assert isinstance(data, LocalData)
         self._objective, self._shard, self._dtype = objective, data.shard, data.dtype
-        self._arguments = batch_size, stream
-        self.batch_size = min(batch_size, data.statistics.row_count)
-        is_centered = objective.has_free_intercepts
+        self.options = options
+        self._stream = stream
+        self.batch_size = min(options.batch_size, data.statistics.row_count)
         state = stream or StreamState.create(start, objective.layout.feature_count)
-        self._state, corrector = add_column_sums(state, data.shard, is_centered)
-        self._row_indices, multipliers = corrector.compute_visits(batch_size)
+        self._state, corrector = add_column_sums(state, data.shard, objective.has_free_intercepts)
+        self._row_indices, multipliers = corrector.compute_visits(options.batch_size)
         self.minibatch_count = -(-len(self._row_indices) // self.batch_size)
         self._multipliers, self._loss = None, data.shard.loss
         if multipliers is not None:
             self._multipliers = start.new_tensor(multipliers)
             self._loss = self._loss.with_weights(self._multipliers)
-        settings = is_centered, batch_size, stream is not None
-        self._coordinates = self._previous_coordinates = Standardization.create(
-            objective, self._state, *settings
-        )
-        if state.sums.any():
-            self._previous_coordinates = Standardization.create(objective, state, *settings)
+        standardize = partial(Standardization.create, objective, options.batch_size, bool(stream))
+        self._coordinates = standardize(self._state)
+        self._previous_coordinates = standardize(state) if state.sums.any() else self._coordinates
         penalty = self._coordinates.transform_penalty(
             objective.penalty, 1 / self.total_weight, data.dtype
         )
-        self.rule = rule(
-            penalty, self._state.moments.to(data.dtype, copy=True), self._state.step_count
-        )
+        moments = self._state.moments.to(data.dtype, copy=True)
+        self.rule = options.rule(penalty, moments, self._state.step_count)
         self.standardized_params = self.convert_stream_params(start)
         self._full_batch: Block | None = None
 
@@ -78,14 +75,13 @@ class Descent:
         )
 
     def to_centered_params(self, params: Tensor) -> Tensor:
-        return self._coordinates.to_centered_params(self._objective.penalty.clip(params)).to(
-            self._dtype
-        )
+        clipped = self._objective.penalty.clip(params)
+        return self._coordinates.to_centered_params(clipped).to(self._dtype)
 
     def with_objective(self, objective: Objective) -> "Descent":
         """The same descent, with the same moments, under other bounds."""
         start = self.to_original_params(self.standardized_params)
-        other = Descent(objective, start, type(self.rule), *self._arguments)
+        other = Descent(objective, start, self.options, self._stream)
         other.rule.moments.copy_(self.rule.moments)
         other.rule.step_count = self.rule.step_count
         return other

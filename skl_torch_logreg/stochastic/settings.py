@@ -17,6 +17,7 @@ from ..problem.spec import ModelSpecification
 from ..problem.trainer import Trainer
 from ..problem.training_set import Model, TrainingSet
 from .descent import Descent
+from .options import DescentOptions
 from .rules import Adam, GradientDescent, Momentum, UpdateRule
 from .sparse_trainer import SparseTrainer
 from .stream import StreamState
@@ -37,11 +38,6 @@ class MinibatchSettings:
         """After `fit`, the learning rate starts as in a stream of as many rows."""
         return ((self.streamed_row_count or 0) - self.restart_row) // 4
 
-    @property
-    def is_adaptive(self) -> bool:
-        """Whether sparse descent divides its steps by the gradient's root mean square."""
-        return self.solver != "sgd" or self.explicit_lr is None
-
     def get_batch_size(self, row_count: int) -> int:
         auto = min(max(row_count // 32, 16), 512)
         if self.streamed_row_count is not None:
@@ -53,12 +49,11 @@ class MinibatchSettings:
         return -(-row_count // self.get_batch_size(row_count))
 
     def create_trainer(self, rows: TrainingSet, start: Model | None, epoch_count: int) -> Trainer:
-        row_count = rows.dataset.shape[0]
+        options = self.create_options(rows.dataset.shape[0], epoch_count, self.draw_seed())
         if issparse(rows.dataset.X) and allows_lazy_updates(rows.spec):
-            options = self.get_batch_size(row_count), self.explicit_lr, self.is_adaptive
-            return SparseTrainer(rows, start, *options, epoch_count, self.draw_seed())
-        descent = self._create_descent(rows, rows.compute_initial_params(start))
-        return MiniBatchTrainer(rows, descent, self.explicit_lr, epoch_count, self.draw_seed())
+            return SparseTrainer(rows, start, options)
+        params = rows.compute_initial_params(start)
+        return MiniBatchTrainer(rows, Descent(rows.objective, params, options, None))
 
     def create_stream_trainer(
         self, chunk: TrainingSet, start: Model | None, saved: dict[str, Any]
@@ -76,20 +71,18 @@ class MinibatchSettings:
         if not saved and self.streamed_row_count:
             state.step_count = self.initial_step_count
             state.fitted_weight = self.streamed_row_count * chunk.mean_weight
-        descent = self._create_descent(chunk, params + iterate_offset, state)
-        trainer = StreamTrainer(chunk, descent, self.explicit_lr, 0, self.draw_seed())
+        options = self.create_options(chunk.dataset.shape[0], 0, self.draw_seed())
+        descent = Descent(chunk.objective, params + iterate_offset, options, state)
+        trainer = StreamTrainer(chunk, descent)
         trainer.average = descent.convert_stream_params(params)
         return trainer
 
-    def _create_descent(
-        self, rows: TrainingSet, start: Tensor, stream: StreamState | None = None
-    ) -> Descent:
+    def create_options(self, row_count: int, epoch_count: int, seed: int) -> DescentOptions:
         rule: type[UpdateRule] = Adam
         if self.solver == "sgd":  # an explicit `lr` selects plain gradient descent
             rule = Momentum if self.explicit_lr is None else GradientDescent
-        return Descent(
-            rows.objective, start, rule, self.get_batch_size(rows.dataset.shape[0]), stream
-        )
+        batch_size = self.get_batch_size(row_count)
+        return DescentOptions(rule, batch_size, self.explicit_lr, epoch_count, seed)
 
     @property
     def explicit_lr(self) -> float | None:

@@ -1,74 +1,50 @@
 """Mini-batch descent on one sparse chunk or training set, in the compiled kernel."""
 
 import math
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 from scipy.sparse import csr_array
 
 from ..kernels import column_table
 from ..kernels.column_table import SQUARE_SUM, SUM_FIELDS
-from ..kernels.sparse_descent import SparseRows, StepOptions, run_minibatches
+from ..kernels.sparse_descent import StepOptions, run_minibatches
 from ..objective.errors import OutOfRangeError
 from ..operators.sparse import center_columns
-from .column_statistics import ColumnCorrector
+from .column_statistics import Array, ColumnCorrector
+from .options import DescentOptions
 from .schedule import compute_adam_lr, require_finite_objective
-from .sparse_state import SparseState, Transaction
+from .sparse_state import Transaction, create_sparse_rows
 from .standardization import TYPICAL_CURVATURE
-
-type Array = NDArray[Any]
 
 # Limits the adaptive step of a rare column, whose second moment is near zero.
 _DAMPING = 5e-3
-
-
-def create_sparse_rows(
-    transaction: Transaction, labels: Array, weights: Array | None, off_label_mass: Any
-) -> SparseRows:
-    """Convert to fixed dtypes and writeable arrays, so that each kernel is compiled once."""
-    X = transaction.X
-    return SparseRows(
-        np.require(X.data, np.float64, ["C", "W"]),
-        transaction.entry_slots,
-        np.require(X.indptr, np.int64, ["C", "W"]),
-        np.require(labels, np.int64, ["C", "W"]),
-        np.ones(len(labels)) if weights is None else np.require(weights, np.float64, ["C", "W"]),
-        np.empty((0, 0))
-        if off_label_mass is None
-        else np.require(off_label_mass, float, ["C", "W"]),
-    )
 
 
 class SparseDescent:
     """Minimises the objective per unit of weight. Each step updates only its rows' columns."""
 
     def __init__(
-        self,
-        state: SparseState,
-        transaction: Transaction,
-        rows: SparseRows,
-        penalties: Array,
-        batch_size: int,
-        is_adaptive: bool,
-        has_free_intercept: bool,
+        self, transaction: Transaction, penalties: Array, options: DescentOptions, is_centered: bool
     ) -> None:
-        """Add `rows` to the column statistics of `state`."""
-        self.state, self._rows, self._slots = state, rows, transaction.slots
-        self._chunk_size, self._is_adaptive = len(rows.labels), is_adaptive
-        self.batch_size = min(batch_size, self._chunk_size)
+        """Add the rows to the column statistics. If `is_centered`, intercepts absorb offsets."""
+        state = self.state = transaction.state
+        rows = self._rows = transaction.rows
+        self.options = options
+        self._slots = transaction.slots
+        self._chunk_size = len(rows.labels)
+        self.batch_size = min(options.batch_size, self._chunk_size)
         weight = float(rows.weights.sum())
         self._mean_weight = weight / self._chunk_size
         state.row_count += self._chunk_size
         state.total_weight += weight
         penalty_value = column_table.sum_penalties(state.table, self._slots)
         self._other_penalty = state.penalty_value - penalty_value
-        corrector = self._add_column_sums(transaction, has_free_intercept)
-        self._row_indices, multipliers = corrector.compute_visits(batch_size)
+        corrector = self._add_column_sums(transaction, is_centered)
+        self._row_indices, multipliers = corrector.compute_visits(options.batch_size)
         self.minibatch_count = -(-len(self._row_indices) // self.batch_size)
         if multipliers is not None:
             self._rows = self._rows._replace(weights=rows.weights * multipliers)
-        self._update_scales(penalties, batch_size)
+        self._update_scales(penalties, options.batch_size)
         max_entry_count = self.batch_size * int(np.diff(self._rows.indptr).max())
         capacity = min(max_entry_count, len(self._slots)) + state.intercept_slot_count + 2
         self._workspace = (
@@ -77,9 +53,7 @@ class SparseDescent:
             np.zeros(capacity, np.uint32),
         )
 
-    def _add_column_sums(
-        self, transaction: Transaction, has_free_intercept: bool
-    ) -> ColumnCorrector:
+    def _add_column_sums(self, transaction: Transaction, is_centered: bool) -> ColumnCorrector:
         state, rows, slots, table = self.state, self._rows, self._slots, self.state.table
         column_table.add_column_moments(
             table, rows.values, rows.entry_slots, rows.indptr, rows.weights
@@ -92,7 +66,7 @@ class SparseDescent:
             state.total_weight,
             state.row_count,
             state.slot_count,
-            has_free_intercept,
+            is_centered,
             state.outlier_totals,
         )
         thresholds = corrector.min_nonzero_weight, state.total_weight, corrector.margin
@@ -118,8 +92,7 @@ class SparseDescent:
             shifts_by_column = dict(zip(columns.tolist(), shifts.tolist(), strict=True))
             state.shift_origins(shifts_by_column)
             X = center_columns(X, shifts_by_column)
-            centered = transaction._replace(X=X, entry_slots=state.column_slots[X.indices] - 1)
-            self._rows = create_sparse_rows(centered, *rows[3:])
+            self._rows = create_sparse_rows(X, state.column_slots[X.indices] - 1, *rows[3:])
 
     def _update_scales(self, penalties: Array, batch_size: int) -> None:
         state = self.state
@@ -153,7 +126,7 @@ class SparseDescent:
             state.intercept_slot_count,
             1 / (self._mean_weight * size),
             total_weight,
-            _DAMPING / size if self._is_adaptive else 0.0,
+            _DAMPING / size if self.options.is_adaptive else 0.0,
             state.step_count,
             float(max_update_count),
         )

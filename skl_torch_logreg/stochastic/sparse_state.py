@@ -4,29 +4,39 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from copy import deepcopy
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, NamedTuple, Self
 
 import numpy as np
-from numpy.typing import NDArray
 from scipy.sparse import csr_array
 
 from ..kernels import column_table
-from ..kernels.column_table import COEF, PENALTY_FIELDS, SCALE, UPDATE_COUNT
-from ..kernels.sparse_descent import request_kernels
+from ..kernels.column_table import COEF, PENALTY_FIELDS, SCALE, UPDATE_COUNT, compute_coefficients
+from ..kernels.sparse_descent import SparseRows, request_kernels
 from ..operators.sparse import center_columns
-from .column_statistics import OutlierTotals
-
-type Array = NDArray[Any]
+from .column_statistics import Array, OutlierTotals
 
 _GROWTH_FACTOR = 8  # unused capacity is never written, so it takes no physical memory
 _ANCHOR_UPDATE_COUNT = 30.0  # the number of updates that a fitted value counts as in the average
 
 
 class Transaction(NamedTuple):
+    state: "SparseState"
     X: csr_array  # less the origins
-    entry_slots: Array
+    rows: SparseRows  # of X
     slots: Array  # distinct and sorted, so the intercepts are first and the new columns last
     saved_records: Array  # of the slots that are not new
+
+
+def create_sparse_rows(
+    X: csr_array, entry_slots: Array, labels: Array, weights: Array | None, off_label_mass: Any
+) -> SparseRows:
+    """Convert to the dtypes and the writeable arrays of the kernels' signatures."""
+    weights = np.ones(len(labels)) if weights is None else weights
+    off_label_mass = np.empty((0, 0)) if off_label_mass is None else off_label_mass
+    arrays = X.data, entry_slots, X.indptr, labels, weights, off_label_mass
+    dtypes = np.float64, np.uint32, np.int64, np.int64, np.float64, np.float64
+    return SparseRows._make(map(partial(np.require, requirements="CW"), arrays, dtypes))
 
 
 @dataclass
@@ -102,9 +112,8 @@ class SparseState:
         origins = self.origins | {k: self.origins.get(k, 0.0) + v for k, v in shifts.items()}
         self.origins = {column: origin for column, origin in origins.items() if origin}
         slots = self.column_slots[[*shifts]] - 1
-        self.table[: self.intercept_slot_count, COEF:] += [*shifts.values()] @ self.table[
-            slots, COEF:
-        ]
+        logit_shifts = [*shifts.values()] @ self.table[slots, COEF:]
+        self.table[: self.intercept_slot_count, COEF:] += logit_shifts
 
     def compute_origin_logits(self, is_averaged: bool) -> Any:
         """The centred intercepts less the model's intercepts."""
@@ -114,8 +123,11 @@ class SparseState:
         return [*self.origins.values()] @ coef
 
     @contextmanager
-    def open_transaction(self, X: csr_array) -> Iterator[Transaction]:
-        """If the block raises, its changes to the attributes and to the records of X are undone."""
+    def open_transaction(self, X: csr_array, *targets: Any) -> Iterator[Transaction]:
+        """If the block raises, its changes to the attributes and to the records of X are undone.
+
+        `targets` are the last arguments of `create_sparse_rows`.
+        """
         X = center_columns(X, self.origins)
         attributes, old_count = dict(vars(self)), self.slot_count
         saved_slots, saved_records = np.empty(0, np.uint64), self.table[:0]
@@ -131,7 +143,8 @@ class SparseState:
             old_slots = slots[: len(slots) - len(new_columns)]
             saved_records = self.table.take(old_slots.view(np.int64), 0)
             saved_slots = old_slots
-            yield Transaction(X, entry_slots, slots, saved_records)
+            rows = create_sparse_rows(X, entry_slots, *targets)
+            yield Transaction(self, X, rows, slots, saved_records)
         except BaseException:
             vars(self).update(attributes)
             self.table[saved_slots] = saved_records
@@ -155,7 +168,8 @@ class SparseState:
         self.slot_count = stop
 
     def compute_intercept(self, is_averaged: bool) -> Array:
-        centered = self._compute_values(np.arange(self.intercept_slot_count), is_averaged)
+        slots = np.arange(self.intercept_slot_count)
+        centered = compute_coefficients(self.table, slots, self.clock, is_averaged)
         return np.ravel(centered - self.compute_origin_logits(is_averaged))
 
     def compute_coef(self, is_averaged: bool, dtype: Any, columns: Array | None = None) -> Array:
@@ -170,8 +184,5 @@ class SparseState:
         coef = np.zeros((row_count, self.output_count), dtype)
         if len(self.anchor):
             coef[:] = self.anchor if columns is None else self.anchor[columns]
-        coef[indices] = self._compute_values(slots, is_averaged)
+        coef[indices] = compute_coefficients(self.table, slots, self.clock, is_averaged)
         return coef
-
-    def _compute_values(self, slots: Array, is_averaged: bool) -> Array:
-        return column_table.compute_coefficients(self.table, slots, self.clock, is_averaged)

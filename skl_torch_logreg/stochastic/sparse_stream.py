@@ -3,11 +3,9 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 
 from ..objective.family import Family
 from ..objective.layout import Layout
@@ -18,12 +16,11 @@ from ..problem.memory import require_memory
 from ..problem.penalties import compute_column_penalties
 from ..problem.spec import ModelSpecification
 from ..problem.targets import compute_class_weights, require_positive_weight
+from .column_statistics import Array
 from .schedule import compute_stream_decay
 from .settings import MinibatchSettings
-from .sparse_descent import SparseDescent, create_sparse_rows
+from .sparse_descent import SparseDescent
 from .sparse_state import SparseState
-
-type Array = NDArray[Any]
 
 # Rows of a wide chunk share few columns, so larger mini-batches are faster and no less accurate.
 _COLUMNS_PER_BATCH_ROW = 100
@@ -104,22 +101,21 @@ class SparseChunk:
         penalties = self._compute_penalties()
         intercept_penalty = penalties[-1]
         penalties = penalties[:-1] if self._spec.fit_intercept else penalties
-        with state.open_transaction(dataset.X) as transaction:
-            rows = create_sparse_rows(transaction, labels, dataset.weights, dataset.off_label_mass)
-            batch_size = settings.get_batch_size(len(labels))
+        seed = settings.random_state  # `draw_seed` initialises a RandomState, which is slow
+        seed = seed if isinstance(seed, int) else settings.draw_seed()
+        options = settings.create_options(len(labels), 0, seed)
+        targets = labels, dataset.weights, dataset.off_label_mass
+        with state.open_transaction(dataset.X, *targets) as transaction:
             if settings.batch_size == "auto":
-                wide_batch_size = len(transaction.slots) // _COLUMNS_PER_BATCH_ROW
-                batch_size = max(batch_size, min(wide_batch_size, _MAX_WIDE_BATCH_SIZE))
-            options = batch_size, settings.is_adaptive, self._spec.has_free_intercept
-            descent = SparseDescent(state, transaction, rows, penalties, *options)
+                size = min(len(transaction.slots) // _COLUMNS_PER_BATCH_ROW, _MAX_WIDE_BATCH_SIZE)
+                options = options._replace(batch_size=max(options.batch_size, size))
+            descent = SparseDescent(transaction, penalties, options, self._spec.has_free_intercept)
             steps = schedule_step + np.arange(descent.minibatch_count)
             if lr is None:
                 rates = descent.suggest_lr() * compute_stream_decay(steps)
             else:
                 rates = np.full(len(steps), lr)
-            seed = settings.random_state  # `draw_seed` initialises a RandomState, which is slow
-            order = descent.shuffle_rows(seed if isinstance(seed, int) else settings.draw_seed())
-            results = descent.run_steps(order, rates, schedule_step + 1)
+            results = descent.run_steps(descent.shuffle_rows(seed), rates, schedule_step + 1)
             descent.update_penalty_value(rates[0])
             yield results
         state.set_penalties(penalties, intercept_penalty)  # which a rollback could not undo

@@ -11,37 +11,26 @@ from torch import Tensor
 from ..kernels.column_table import CLOCK, COEF, LAST_STEP, SCALE, SECOND_MOMENT, STEP_SIZE
 from ..operators.data import LocalData
 from ..operators.sparse import SparseDesign
-from ..problem.trainer import MinibatchWrapper, Trainer
+from ..problem.trainer import MinibatchWrapper
 from ..problem.training_set import Model, TrainingSet
-from .sparse_descent import SparseDescent, create_sparse_rows
+from .options import DescentOptions
+from .sparse_descent import SparseDescent
 from .sparse_state import SparseState
+from .trainers import DescentTrainer
 
 _OPTIMIZER_FIELDS = [SECOND_MOMENT, STEP_SIZE, LAST_STEP]
 
 
-class SparseTrainer(Trainer):
-    """The steps run on the CPU for every device. The schedule is that of `MiniBatchTrainer`."""
+class SparseTrainer(DescentTrainer):
+    """The steps run on the CPU for every device."""
 
-    def __init__(
-        self,
-        training_set: TrainingSet,
-        start: Model | None,
-        batch_size: int,
-        lr: float | None,
-        is_adaptive: bool,
-        epoch_count: int,
-        seed: int,
-    ) -> None:
-        super().__init__(training_set)
-        self._is_adaptive, self._seed = is_adaptive, seed
-        self._descent = self._create_descent(start, batch_size)
-        self.batch_size = self._descent.batch_size
-        self.lr = self._descent.suggest_lr() if lr is None else lr
-        self._is_decaying = lr is None
-        self._planned_step_count = self._last_step = epoch_count * self._descent.minibatch_count
-        self._written_state: dict[str, Any] | None = None
+    descent: SparseDescent
 
-    def _create_descent(self, start: Model | None, batch_size: int) -> SparseDescent:
+    def __init__(self, rows: TrainingSet, start: Model | None, options: DescentOptions) -> None:
+        self.training_set = rows
+        super().__init__(rows, self._create_descent(start, options))
+
+    def _create_descent(self, start: Model | None, options: DescentOptions) -> SparseDescent:
         training_set, data = self.training_set, self.training_set.data
         assert isinstance(data, LocalData)
         assert isinstance(data.shard.design, SparseDesign)
@@ -56,15 +45,11 @@ class SparseTrainer(Trainer):
         is_reset = is_empty & penalties[:-1, :2].any(1)
         coef[is_reset] = np.clip(0.0, penalties[:-1][is_reset, 2:3], penalties[:-1][is_reset, 3:])
         state = SparseState.create(len(coef), coef, intercept, penalties[-1])
-        labels, weights, off_label_mass = (
-            None if tensor is None else tensor.numpy(force=True)
-            for tensor in (loss.labels, loss.weights, loss.off_label_mass)
-        )
-        assert labels is not None
-        options = batch_size, self._is_adaptive, training_set.spec.has_free_intercept
-        with state.open_transaction(X) as transaction:
-            rows = create_sparse_rows(transaction, labels, weights, off_label_mass)
-            descent = SparseDescent(state, transaction, rows, penalties, *options)
+        targets = loss.labels, loss.weights, loss.off_label_mass
+        arrays = [None if tensor is None else tensor.numpy(force=True) for tensor in targets]
+        has_free_intercept = training_set.spec.has_free_intercept
+        with state.open_transaction(X, *arrays) as transaction:
+            descent = SparseDescent(transaction, penalties, options, has_free_intercept)
         self._scales = state.table[:, SCALE].copy()
         return descent
 
@@ -74,35 +59,36 @@ class SparseTrainer(Trainer):
 
     @property
     def params(self) -> Tensor:  # type: ignore[override]
-        state = self._descent.state
+        state = self.descent.state
         parts = state.compute_coef(False, np.float64).ravel(), state.compute_intercept(False)
         return torch.from_numpy(np.concatenate(parts)).to(self.training_set.device)
 
     def run_epoch(self, wrap_step: MinibatchWrapper | None) -> list[tuple[int, float]]:
-        order = self._descent.shuffle_rows(self._seed)
+        order = self.descent.shuffle_rows(self._seed)
         results: list[tuple[int, float]] = []
-        self._descent.update_penalty_value(self.lr)
+        self.descent.update_penalty_value(self.lr)
         if wrap_step is None:
             self._run_steps(order, results)
         else:
             for indices in np.split(order, range(self.batch_size, len(order), self.batch_size)):
                 wrap_step(indices, partial(self._run_steps, indices, results))
-        self._descent.update_penalty_value(self.lr)
+        self.descent.update_penalty_value(self.lr)
         return results
 
     def _run_steps(self, order: NDArray[Any], results: list[tuple[int, float]]) -> float:
         rates = np.full(-(-len(order) // self.batch_size), self.lr)
-        if self._is_decaying:
-            rates *= 1 - (self._descent.state.step_count + np.arange(len(rates))) / self._last_step
-        results += self._descent.run_steps(order, rates)
+        if self.is_decaying:
+            rates *= self._compute_decay(self.descent.state.step_count + np.arange(len(rates)))
+        results += self.descent.run_steps(order, rates)
         return results[-1][1]
 
     def set_model(self, model: Model, training_set: TrainingSet) -> None:
-        self.training_set, state, spec = training_set, self._descent.state, training_set.spec
+        self.training_set, state, spec = training_set, self.descent.state, training_set.spec
         if state.origins and not spec.has_free_intercept:  # a frozen intercept cannot absorb them
-            self._descent = self._create_descent(model, self.batch_size)
-            self._descent.state.step_count = state.step_count
-            state = self._descent.state
+            options = self.descent.options._replace(batch_size=self.batch_size)
+            self.descent = self._create_descent(model, options)
+            self.descent.state.step_count = state.step_count
+            state = self.descent.state
         params = training_set.objective.penalty.clip(training_set.from_model(model))
         state.anchor, intercept = self._split_params(params)
         table, count = state.table[: state.slot_count], state.intercept_slot_count
@@ -117,14 +103,14 @@ class SparseTrainer(Trainer):
         values[:count] += state.compute_origin_logits(False)
 
     def get_net_params(self, is_scheduled: bool) -> dict[str, Any]:
-        self._is_decaying &= not is_scheduled
-        optimizer = torch.optim.Adam if self._is_adaptive else torch.optim.SGD
+        self.is_decaying &= not is_scheduled
+        optimizer = torch.optim.Adam if self.descent.options.is_adaptive else torch.optim.SGD
         return {"batch_size": self.batch_size, "lr": self.lr, "optimizer": optimizer}
 
     def read_optimizer(self, group: dict[str, Any]) -> None:
         self.lr, saved = float(group["lr"]), group.get("sparse_descent")
         if saved is not None and saved is not self._written_state:  # from a checkpoint
-            state, fields = self._descent.state, saved["fields"].numpy(force=True)
+            state, fields = self.descent.state, saved["fields"].numpy(force=True)
             if len(fields) == state.slot_count:  # otherwise X has other nonzero columns
                 state.table[: state.slot_count, _OPTIMIZER_FIELDS] = fields
                 state.step_count, self._seed = saved["step_count"], saved["seed"]
@@ -132,7 +118,7 @@ class SparseTrainer(Trainer):
             self._written_state = saved
 
     def write_optimizer(self, group: dict[str, Any]) -> None:
-        state = self._descent.state
+        state = self.descent.state
         fields = torch.from_numpy(state.table[: state.slot_count, _OPTIMIZER_FIELDS])
         saved = {"fields": fields, "step_count": state.step_count, "seed": self._seed}
         group["sparse_descent"] = self._written_state = saved

@@ -100,15 +100,11 @@ class Standardization:
 
     @classmethod
     def create(
-        cls,
-        objective: Objective,
-        seen: StreamState,
-        is_centered: bool,
-        batch_size: int,
-        is_stream: bool,
+        cls, objective: Objective, batch_size: int, is_stream: bool, seen: StreamState
     ) -> "Standardization":
         layout, sums, total = objective.layout, seen.sums, seen.sums[0].clamp_min(1e-300)
-        shift = sums[1] / total * (is_centered and not objective.data.statistics.is_sparse)
+        is_centered = objective.has_free_intercepts and not objective.data.statistics.is_sparse
+        shift = sums[1] / total if is_centered else torch.zeros_like(total)
         variance = (sums[2] / total - shift.square()).clamp_min_(0.0)
         # A rare column has a high variance in the mini-batches that contain it.
         minibatch_variance = (sums[3] / sums[2]).nan_to_num_(0.0, 0.0) / batch_size
@@ -141,10 +137,8 @@ class Standardization:
 
     def transform_penalty(self, raw: Penalty, multiplier: float, dtype: torch.dtype) -> Penalty:
         """The same penalty, times `multiplier`."""
-        scale, multipliers = (
-            self._expand_to_parameters(self.scale),
-            self._expand_to_parameters(self.is_trainable) * multiplier,
-        )
+        scale = self._expand_to_parameters(self.scale)
+        multipliers = self._expand_to_parameters(self.is_trainable) * multiplier
         penalty = replace(raw, ridge=(raw.ridge * scale * scale * multipliers).to(dtype))
         if raw.lasso is not None:
             penalty.lasso = (raw.lasso * scale * multipliers).to(dtype)

@@ -16,24 +16,31 @@ from .descent import Descent
 from .schedule import compute_stream_decay, require_finite_objective
 
 
-class MiniBatchTrainer(Trainer):
+class DescentTrainer(Trainer):
     """An explicit `lr` is constant. The default decays linearly to zero at the last step."""
 
-    def __init__(
-        self,
-        training_set: TrainingSet,
-        descent: Descent,
-        lr: float | None,
-        epoch_count: int,
-        seed: int,
-    ) -> None:
+    def __init__(self, training_set: TrainingSet, descent: Any) -> None:
+        """`descent` is a `Descent` or a `SparseDescent`."""
         super().__init__(training_set)
-        self.descent, self.batch_size, self._seed = descent, descent.batch_size, seed
-        self.lr = descent.suggest_lr() if lr is None else lr
-        self.is_decaying = lr is None  # a scheduler overrides this
-        self._planned_step_count = self._last_step = epoch_count * descent.minibatch_count
-        self._inverse_mean_weight = training_set.weight_unit / training_set.mean_weight
+        options = descent.options
+        self.descent = descent
+        self.batch_size = descent.batch_size
+        self.lr: float = descent.suggest_lr() if options.lr is None else options.lr
+        self.is_decaying = options.lr is None  # a scheduler overrides this
+        self._seed = options.seed
+        self._planned_step_count = self._last_step = options.epoch_count * descent.minibatch_count
         self._written_state: dict[str, Any] | None = None
+
+    def _compute_decay(self, step_count: Any) -> Any:
+        return 1 - step_count / self._last_step
+
+
+class MiniBatchTrainer(DescentTrainer):
+    descent: Descent
+
+    def __init__(self, training_set: TrainingSet, descent: Descent) -> None:
+        super().__init__(training_set, descent)
+        self._inverse_mean_weight = training_set.weight_unit / training_set.mean_weight
 
     @property
     def params(self) -> Tensor:  # type: ignore[override]
@@ -57,11 +64,8 @@ class MiniBatchTrainer(Trainer):
         return means
 
     def _run_step(self, batch: Block) -> Tensor:
-        lr = self.lr * self._compute_decay() if self.is_decaying else self.lr
-        return self.descent.run_step(batch, lr, self._inverse_mean_weight)
-
-    def _compute_decay(self) -> float:
-        return 1 - self.descent.rule.step_count / self._last_step
+        decay = self._compute_decay(self.descent.rule.step_count) if self.is_decaying else 1.0
+        return self.descent.run_step(batch, self.lr * decay, self._inverse_mean_weight)
 
     def _run_reported_step(self, batch: Block, losses: list[Tensor], penalty: float) -> float:
         losses.append(self._run_step(batch))
@@ -72,13 +76,10 @@ class MiniBatchTrainer(Trainer):
 
     def set_model(self, model: Model, training_set: TrainingSet) -> None:
         if training_set is not self.training_set:
-            self.training_set, self.descent = (
-                training_set,
-                self.descent.with_objective(training_set.objective),
-            )
-        self.descent.standardized_params = self.descent.to_centered_params(
-            training_set.from_model(model)
-        )
+            self.descent = self.descent.with_objective(training_set.objective)
+            self.training_set = training_set
+        params = training_set.from_model(model)
+        self.descent.standardized_params = self.descent.to_centered_params(params)
 
     def get_net_params(self, is_scheduled: bool) -> dict[str, Any]:
         self.is_decaying &= not is_scheduled
@@ -90,11 +91,9 @@ class MiniBatchTrainer(Trainer):
         rule.momentum = group["betas"][0] if "betas" in group else group["momentum"]
         if saved is not None and saved is not self._written_state:  # a checkpoint has been loaded
             rule.moments.copy_(saved["memory"])
-            rule.step_count, self._seed, self._written_state = (
-                saved["n_steps"],
-                saved["seed"],
-                saved,
-            )
+            rule.step_count = saved["n_steps"]
+            self._seed = saved["seed"]
+            self._written_state = saved
             self._last_step = rule.step_count + self._planned_step_count
 
     def write_optimizer(self, group: dict[str, Any]) -> None:
@@ -123,11 +122,10 @@ class StreamTrainer(MiniBatchTrainer):
 
     def _run_step(self, batch: Block) -> Tensor:
         loss = super()._run_step(batch)
-        rate = (1 + TUNING.averaging_exponent) / (
-            self.descent.rule.step_count + TUNING.averaging_exponent
-        )
+        exponent = TUNING.averaging_exponent
+        rate = (1 + exponent) / (self.descent.rule.step_count + exponent)
         self.average.lerp_(self.descent.standardized_params, rate)
         return loss
 
-    def _compute_decay(self) -> float:
-        return float(compute_stream_decay(self.descent.rule.step_count))
+    def _compute_decay(self, step_count: Any) -> Any:
+        return compute_stream_decay(step_count)
