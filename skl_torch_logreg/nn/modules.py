@@ -30,8 +30,7 @@ class LogisticModule(nn.Module):
         return f"in_features={self.in_features}, out_features={self.out_features}"
 
     def compute_decision(self, logits: Tensor) -> Tensor:
-        decision: Tensor = self.link.compute_decision(logits)
-        return decision
+        return self.link.compute_decision(logits)
 
 
 class OneVsRestModule(LogisticModule):
@@ -57,8 +56,7 @@ class OrdinalModule(LogisticModule):
         self.register_buffer("ranks", ranks)
 
     def compute_decision(self, logits: Tensor) -> Tensor:
-        decision: Tensor = compute_ordinal_decision(logits, self.ranks)
-        return decision
+        return compute_ordinal_decision(logits, self.ranks)
 
     def extra_repr(self) -> str:
         return f"in_features={self.in_features}, n_levels={len(self.ranks)}"
@@ -93,8 +91,6 @@ def gather_at_targets(per_class: Tensor, targets: Tensor) -> Tensor:
 def compute_accuracies(decision: Tensor, targets: Tensor) -> Tensor:
     """Each row's proportion in the predicted class, which for a label is zero or one."""
     predicted = LogisticLink.predict_indices(decision)
-    return (
-        gather_at_targets(targets, predicted)
-        if targets.ndim == 2
-        else (predicted == targets).double()
-    )
+    if targets.ndim == 2:
+        return gather_at_targets(targets, predicted)
+    return (predicted == targets).double()

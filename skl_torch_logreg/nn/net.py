@@ -106,11 +106,8 @@ class LogisticNet(NeuralNetClassifier):
     ) -> None:
         if self.synchronizer_ is not None and training:
             self.synchronizer_.train()
-        elif (
-            self.synchronizer_ is not None
-            and self.synchronizer_.training.validation_set is not None
-        ):
-            self.synchronizer_.validate(self.synchronizer_.training.validation_set)
+        elif self.synchronizer_ is not None:
+            self.synchronizer_.validate()
         elif iterator is not None:
             super().run_single_epoch(iterator, training, prefix, step_fn, **params)
             batches = self.history[-1, "batches", :, [f"{prefix}_loss", f"{prefix}_batch_size"]]

@@ -1,6 +1,7 @@
 """Synchronising a net's module and optimiser with the trainer, while callbacks act on them."""
 
 from collections.abc import Callable
+from itertools import compress
 from typing import Any
 
 import torch
@@ -21,9 +22,7 @@ class TrainerSynchronizer:
         self._net, self.training, self._trainer = net, training, training.trainer
         self._unfrozen = self._trainer.training_set
         self._are_frozen = [False, False]
-        self._synchronized_parameters = [
-            parameter.clone() for parameter in net.module_.get_parameters()
-        ]
+        self._record_module()
         self._has_batch_callbacks = any(
             overrides_event(callback, event)
             for _, callback in net.callbacks_
@@ -33,15 +32,20 @@ class TrainerSynchronizer:
 
     @property
     def _optimizer_group(self) -> dict[str, Any]:
-        group: dict[str, Any] = self._net.optimizer_.param_groups[0]
-        return group
+        return self._net.optimizer_.param_groups[0]
 
     @property
     def has_changed(self) -> bool:
         """Whether a callback has changed the module since the trainer last saw it."""
-        return not all(
-            map(torch.equal, self._net.module_.get_parameters(), self._synchronized_parameters)
-        )
+        return any(self._find_changed_parameters())
+
+    def _find_changed_parameters(self) -> list[bool]:
+        pairs = zip(self._net.module_.get_parameters(), self._synchronized_parameters, strict=True)
+        return [not current.equal(previous) for current, previous in pairs]
+
+    def _record_module(self) -> None:
+        parameters = self._net.module_.get_parameters()
+        self._synchronized_parameters = [parameter.clone() for parameter in parameters]
 
     @property
     def is_finished(self) -> bool:
@@ -56,8 +60,10 @@ class TrainerSynchronizer:
         if not self._has_batch_callbacks:
             self._write_module()
 
-    def validate(self, dataset: LocalDataset) -> None:
-        """All the held-out rows are one batch."""
+    def validate(self) -> None:
+        """Any held-out rows are one batch."""
+        if (dataset := self.training.validation_set) is None:
+            return
         net, batch = self._net, (dataset.X, dataset.y)
         net.notify("on_batch_begin", batch=batch, training=False)
         decision = self.training.validate(dataset, net.module_.get_parameters())
@@ -94,21 +100,15 @@ class TrainerSynchronizer:
     def _read_frozen_parameters(self) -> None:
         module = self._net.module_
         are_frozen = [not parameter.requires_grad for parameter in (module.weight, module.bias)]
-        pairs = list(zip(module.get_parameters(), are_frozen, strict=True))
-        is_moved = any(
-            f and not w.equal(p)
-            for (p, f), w in zip(pairs, self._synchronized_parameters, strict=True)
-        )
+        is_moved = any(compress(self._find_changed_parameters(), are_frozen))
         if are_frozen != self._are_frozen or is_moved:
-            self._are_frozen, frozen_values = (
-                are_frozen,
-                [p.clone() if f else None for p, f in pairs],
-            )
-            self._set_trainer_model(
-                self._unfrozen.with_frozen_parameters(*frozen_values)
-                if any(are_frozen)
-                else self._unfrozen
-            )
+            self._are_frozen = are_frozen
+            training_set = self._unfrozen
+            if any(are_frozen):
+                pairs = zip(module.get_parameters(), are_frozen, strict=True)
+                values = [value.clone() if is_frozen else None for value, is_frozen in pairs]
+                training_set = training_set.with_frozen_parameters(*values)
+            self._set_trainer_model(training_set)
 
     @torch.inference_mode()
     def _read_module(self) -> None:
@@ -117,9 +117,8 @@ class TrainerSynchronizer:
             self._set_trainer_model(self._trainer.training_set)
 
     def _set_trainer_model(self, training_set: Any) -> None:
-        model = self._net.module_.get_parameters()
-        self._trainer.set_model(model, training_set)
-        self._synchronized_parameters = [parameter.clone() for parameter in model]
+        self._trainer.set_model(self._net.module_.get_parameters(), training_set)
+        self._record_module()
 
     @torch.inference_mode()
     def _write_module(self) -> None:
@@ -129,5 +128,5 @@ class TrainerSynchronizer:
         ):
             if parameter.requires_grad:
                 parameter.detach().copy_(value)
-        self._synchronized_parameters = [parameter.clone() for parameter in module.get_parameters()]
+        self._record_module()
         self._trainer.write_optimizer(self._optimizer_group)

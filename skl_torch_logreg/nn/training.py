@@ -43,8 +43,7 @@ class Training:
     @property
     def record(self) -> Record:
         """The current epoch's row of the history."""
-        record: Record = list.__getitem__(self.history, -1)  # History's own indexing is slow
-        return record
+        return list.__getitem__(self.history, -1)  # History's own indexing is slow
 
     def run(self) -> None:
         for _ in range(self.epoch_count):
@@ -81,10 +80,8 @@ class Training:
         targets, weights = torch.from_numpy(dataset.targets).to(decision.device), dataset.weights
         if weights is not None and not weights.any():
             raise ValueError("All the rows that validation_fraction holds out have zero weight.")
-        losses, accuracies = (
-            LogLoss.compute_row_losses(decision, targets),
-            compute_accuracies(decision, targets),
-        )
+        losses = LogLoss.compute_row_losses(decision, targets)
+        accuracies = compute_accuracies(decision, targets)
         for name, per_row, best in (("valid_loss", losses, min), ("valid_acc", accuracies, max)):
             mean = np.average(per_row.numpy(force=True), weights=weights)
             record_score(self.history, name, float(mean), best)
