@@ -24,8 +24,10 @@ def _run_stages(solver: Any, workspace: Workspace, penalty: Array, alpha: float)
 
     From the null model, a weak penalty would admit far more groups than the optimum has.
     """
-    problem, state, subset, free, priorities, scratch, _, _, _, _ = workspace
-    evaluate(problem, state, free)
+    problem = workspace.problem
+    state = workspace.state
+    subset, priorities = workspace.all_parameters, workspace.direction
+    evaluate(problem, state, workspace.free)
     correlate(problem, subset, state.residuals, state.params, state.gradient)
     compute_priorities(problem.groups, problem.lasso, state.params, state.gradient, priorities)
     factor = 0.0
@@ -34,11 +36,11 @@ def _run_stages(solver: Any, workspace: Workspace, penalty: Array, alpha: float)
     is_continuation, losses = False, np.empty(_MAX_STAGE_ITERATIONS)
     tolerances = Tolerances(_STAGE_TOLERANCE, math.inf, 1.0)
     while (factor := factor / _STAGE_FACTOR) > _STAGE_FACTOR:
-        set_penalty(problem, penalty, alpha * factor, scratch)
+        set_penalty(problem, penalty, alpha * factor, workspace.origin)
         solver, subset, is_continuation, _, _, _ = minimize(
             workspace, solver, subset, is_continuation, tolerances, losses
         )
-    set_penalty(problem, penalty, alpha, scratch)
+    set_penalty(problem, penalty, alpha, workspace.origin)
     return solver
 
 

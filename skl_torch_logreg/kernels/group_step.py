@@ -19,7 +19,7 @@ from ..objective.result import NEWTON_CG, NEWTON_CHOLESKY
 from ..objective.tuning import TUNING
 from .decorators import leaf, subroutine
 from .diagonal import compute_centered_diagonal, shift_gradient, shift_step
-from .linalg import Array, add_scaled, extract_submatrix, factorize, fill, solve_subset
+from .linalg import Array, add_scaled, extract_submatrix, factorize, fill, is_equal, solve_subset
 from .model import (
     Problem,
     State,
@@ -119,7 +119,7 @@ def compute_direction(
         if is_majorized:  # curvature along the axes too makes each norm's model an upper bound
             fill(model.axes, 0.0)
             factorized_positions = factorized_positions[:0]
-        if method == NEWTON_CHOLESKY and not _is_equal(free_set.positions, factorized_positions):
+        if method == NEWTON_CHOLESKY and not is_equal(free_set.positions, factorized_positions):
             factor = _factorize(hessian, model)
             factorized_positions = free_set.positions.copy()
         iteration_count = _solve_free_set(operator, model, factor, free_set, target_norm / 2)
@@ -146,14 +146,6 @@ def compute_direction(
 
 
 @leaf
-def _is_equal(left: Array, right: Array) -> bool:
-    difference_count = abs(len(left) - len(right))
-    for index in range(min(len(left), len(right))):
-        difference_count += 0 if left[index] == right[index] else 1
-    return difference_count == 0
-
-
-@leaf
 def _compute_residual(model: _Model) -> tuple[float, float, float]:
     """Set `residual` and `curvatures`, which is infinite for a group at zero.
 
@@ -164,8 +156,8 @@ def _compute_residual(model: _Model) -> tuple[float, float, float]:
     params, gradient, inverse = model.params, model.gradient, model.diagonal[1]
     max_violation = free_norm = entering_norm = 0.0
     for first in model.subset.positions:
-        members = groups[1][get_member_range(groups, first)]
-        if len(members) == 0:
+        entries = get_member_range(groups, first)
+        if len(entries) == 0:
             continue
         lasso, norm = model.lasso[first], math.sqrt(dot_group(groups, first, params, params))
         is_free = norm > 0.0 or lasso == 0.0
@@ -174,7 +166,8 @@ def _compute_residual(model: _Model) -> tuple[float, float, float]:
         if not is_free:
             factor = max(1.0 - lasso / math.sqrt(dot_group(groups, first, gradient, gradient)), 0.0)
         square = scaled_square = 0.0
-        for j in members:
+        for entry in entries:
+            j = groups[1][entry]
             residual = -factor * gradient[j] - (curvature * params[j] if is_free else 0.0)
             model.residual[j], model.curvatures[j] = residual, curvature
             model.axes[j] = params[j] / norm if norm > 0.0 else 0.0
@@ -203,13 +196,15 @@ def _compute_entering_step(model: _Model) -> None:
     """For each group at zero, the minimiser along its residual if the Hessian were diagonal."""
     groups, residual = model.groups, model.residual
     for first in model.subset.positions:
-        members = groups[1][get_member_range(groups, first)]
+        entries = get_member_range(groups, first)
         square = curvature = 0.0
-        for j in members:
+        for entry in entries:
+            j = groups[1][entry]
             square += residual[j] * residual[j]
             curvature += residual[j] * residual[j] / model.diagonal[1, j]
         is_entering = square > 0.0 and model.curvatures[first] == math.inf
-        for j in members:
+        for entry in entries:
+            j = groups[1][entry]
             model.step[j] = residual[j] * square / curvature if is_entering else 0.0
     shift_step(model.subset, model.diagonal[0], model.step)
 
@@ -217,15 +212,18 @@ def _compute_entering_step(model: _Model) -> None:
 @leaf
 def _compute_leaving_step(model: _Model) -> bool:
     """Zero each group that would be optimal at zero if the Hessian were diagonal. True if any."""
+    groups = model.groups
     has_step = False
     for first in model.subset.positions:
-        members = model.groups[1][get_member_range(model.groups, first)]
+        entries = get_member_range(groups, first)
         square = 0.0
-        for j in members:
+        for entry in entries:
+            j = groups[1][entry]
             gradient_at_zero = model.gradient[j] - model.params[j] / model.diagonal[1, j]
             square += gradient_at_zero * gradient_at_zero
         is_leaving = math.sqrt(square) < model.lasso[first]
-        for j in members:
+        for entry in entries:
+            j = groups[1][entry]
             model.step[j] = -model.params[j] if is_leaving else 0.0
             has_step |= model.step[j] != 0.0
     return has_step
@@ -290,7 +288,8 @@ def _add_norm_curvature(model: _Model, positions: Array) -> float:
     total = 0.0
     for first in positions:
         radial = dot_group(groups, first, axes, search)
-        for j in groups[1][get_member_range(groups, first)]:
+        for entry in get_member_range(groups, first):
+            j = groups[1][entry]
             model.product[j] += model.curvatures[j] * (search[j] - radial * axes[j])
             total += model.product[j] * search[j]
     return total
@@ -308,15 +307,17 @@ def _precondition(model: _Model, free_set: Subset) -> float:
         out[j] = model.residual[j]
     shift_gradient(free_set, means, out)
     for first in positions:
-        members = groups[1][get_member_range(groups, first)]
+        entries = get_member_range(groups, first)
         curvature = model.curvatures[first]
         numerator = denominator = 0.0
-        for j in members:
+        for entry in entries:
+            j = groups[1][entry]
             fraction = 1.0 / (1.0 + curvature * inverse[j])
             numerator += axes[j] * out[j] * fraction * inverse[j]
             denominator += axes[j] * axes[j] * fraction
         radial = curvature * numerator / denominator if denominator > 0.0 else 0.0
-        for j in members:
+        for entry in entries:
+            j = groups[1][entry]
             out[j] = (out[j] + radial * axes[j]) * inverse[j] / (1.0 + curvature * inverse[j])
     shift_step(free_set, means, out)
     total = 0.0
@@ -336,13 +337,14 @@ def _factorize(hessian: Array, model: _Model) -> Array:
     factor = extract_submatrix(hessian, indices[:count])
     for row in range(count):
         first = positions[indices[row]]
-        members = groups[1][get_member_range(groups, first)]
         curvature = model.curvatures[first]
-        for entry, j in enumerate(members):
+        for entry in get_member_range(groups, first):
+            j = groups[1][entry]
             target = factor[rows[j]]
             target[rows[j]] += curvature * (1.0 - axes[j] * axes[j])
-            for other in range(entry):
-                target[rows[members[other]]] -= curvature * axes[j] * axes[members[other]]
+            for other in range(groups[0][first], entry):
+                i = groups[1][other]
+                target[rows[i]] -= curvature * axes[j] * axes[i]
     factorize(factor, count, 1e-11)  # any failure gives a step that `_take_step` rejects
     return factor
 

@@ -10,7 +10,7 @@ from ..objective.tuning import TUNING
 from .active_set import minimize_on_free_set, sweep
 from .coordinate_descent import run_coordinate_descent
 from .decorators import subroutine
-from .linalg import Array, add_scaled, allocate_square, extract_submatrix, factorize, fill
+from .linalg import Array, add_scaled, allocate_square, extract_submatrix, factorize, fill, is_equal
 from .model import (
     Problem,
     State,
@@ -117,13 +117,12 @@ def compute_direction(
         if round_index > 0 and not decrease > 1e-6 * total_decrease:
             break
         sweep(hessian, limits, params, gradient)
-        candidates, count, is_same = np.empty(size, np.int64), 0, True
+        candidates, count = np.empty(size, np.int64), 0
         for index in range(size):
             if params[index] != 0.0 or limits[0, index] == 0.0:
-                is_same = is_same and count < len(free_set) and free_set[count] == index
                 candidates[count] = index
                 count += 1
-        if not (is_same and count == len(free_set)):
+        if not is_equal(candidates[:count], free_set):
             free_set = candidates[:count]
             factor = extract_submatrix(hessian, free_set)
             if not factorize(factor, count, 1e-11) > 0.0:

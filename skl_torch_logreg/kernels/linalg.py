@@ -30,6 +30,14 @@ def copy(source: Array, target: Array) -> None:
 
 
 @leaf
+def is_equal(left: Array, right: Array) -> bool:
+    difference_count = abs(len(left) - len(right))
+    for index in range(min(len(left), len(right))):
+        difference_count += 0 if left[index] == right[index] else 1
+    return difference_count == 0
+
+
+@leaf
 @interpret_as(lambda left, right: left @ right[: len(left)])
 def dot(left: Array, right: Array) -> float:
     total = 0.0

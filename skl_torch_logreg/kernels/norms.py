@@ -24,16 +24,16 @@ by_norm = partial(dispatch, lambda groups: 0 if groups.name == "none" else 1)
 
 
 @inlined
-def get_member_range(groups: Groups, position: int) -> slice:
+def get_member_range(groups: Groups, position: int) -> range:
     """The range in `groups[1]` of the group that starts at `position`. It may be empty."""
-    return slice(groups[0][position], groups[0][position + 1])
+    return range(groups[0][position], groups[0][position + 1])
 
 
 @inlined
 def dot_group(groups: Groups, position: int, left: Array, right: Array) -> float:
     total = 0.0
-    for j in groups[1][get_member_range(groups, position)]:
-        total += left[j] * right[j]
+    for entry in get_member_range(groups, position):
+        total += left[groups[1][entry]] * right[groups[1][entry]]
     return total
 
 
@@ -69,7 +69,8 @@ def _compute_group_change(
     change = 0.0
     for first in positions:
         old_square = new_square = square_change = 0.0
-        for j in groups[1][get_member_range(groups, first)]:
+        for entry in get_member_range(groups, first):
+            j = groups[1][entry]
             old, new = params[j], params[j] + step[j]
             old_square += old * old
             new_square += new * new
@@ -113,14 +114,15 @@ def _compute_group_gap(
     shrinkage = compute_dual_shrinkage(xp, max_ratio)
     gap = 0.0
     for first in positions:
-        members = groups[1][get_member_range(groups, first)]
+        entries = get_member_range(groups, first)
         param_square = correlation_square = product = 0.0
-        for j in members:
+        for entry in entries:
+            j = groups[1][entry]
             correlation = (1.0 - shrinkage) * (gradient[j] - ridge[j] * params[j])
             param_square += params[j] * params[j]
             correlation_square += correlation * correlation
             product += params[j] * correlation
-        if len(members) > 0 and lasso[first] > 0.0:
+        if len(entries) > 0 and lasso[first] > 0.0:
             norms = math.sqrt(param_square), math.sqrt(correlation_square)
             gap += abs(compute_group_gap(xp, *norms, product, ridge[first], lasso[first]))
     return gap, shrinkage
@@ -139,12 +141,12 @@ def _compute_group_priorities(
     groups: Groups, lasso: Array, params: Array, gradient: Array, out: Array
 ) -> None:
     for j in range(len(params)):
-        members = groups[1][get_member_range(groups, j)]
-        if len(members) > 0:
+        entries = get_member_range(groups, j)
+        if len(entries) > 0:
             is_nonzero = dot_group(groups, j, params, params) > 0.0 or lasso[j] == 0.0
             ratio = math.sqrt(dot_group(groups, j, gradient, gradient)) / lasso[j]
-            for member in members:
-                out[member] = math.inf if is_nonzero else ratio
+            for entry in entries:
+                out[groups[1][entry]] = math.inf if is_nonzero else ratio
 
 
 def _project_lasso(
@@ -160,8 +162,8 @@ def _project_groups(
 ) -> None:
     for j in positions:
         if lasso[j] > 0.0 and not dot_group(groups, j, params, reference) > 0.0:
-            for member in groups[1][get_member_range(groups, j)]:
-                params[member] = 0.0
+            for entry in get_member_range(groups, j):
+                params[groups[1][entry]] = 0.0
 
 
 compute_norm_value = by_norm(_compute_lasso_value, _compute_group_value)

@@ -144,13 +144,6 @@ def _compute_logit_magnitude(
     return magnitude
 
 
-@subroutine
-def _allocate_state(size: int, output_count: int, row_count: int) -> State:
-    shape = (output_count, row_count)
-    per_logit = np.empty(shape), np.empty(shape), np.empty(shape), np.empty(shape)
-    return State(np.empty(size), np.empty(size), *per_logit, np.empty((3, row_count)))
-
-
 @leaf
 def _convert_from_raw(params: Array, centers: Array, prior: Array) -> None:
     _shift_intercepts(params, centers, 1.0)
@@ -186,7 +179,8 @@ def _fit_path(data: Any, centers: Array, solver: Any, settings: Settings, output
     total_weight = _compute_class_totals(problem, totals)
     if not total_weight < math.inf:
         return
-    state = _allocate_state(size, output_count, row_count)
+    per_logit = np.empty(shape), np.empty(shape), np.empty(shape), np.empty(shape)
+    state = State(np.empty(size), np.empty(size), *per_logit, np.empty((3, row_count)))
     params, previous, before_previous = state.params, np.empty(size), np.empty(size)
     buffers = np.empty(size), np.empty(size), np.empty(size), np.empty(shape), np.empty(shape)
     negative_strengths = np.empty(size)

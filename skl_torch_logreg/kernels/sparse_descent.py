@@ -1,7 +1,7 @@
 """Proximal mini-batch descent on CSR rows, at a cost proportional to their nonzeros."""
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -43,6 +43,15 @@ class StepOptions(NamedTuple):
     damping: float  # added to the second moment; 0 selects plain gradient descent
     step_count: int  # before this call
     max_update_count: float  # limits the length of the running average; 0 disables it
+
+
+class _Step(NamedTuple):
+    options: StepOptions
+    number: int  # from one
+    lr: float
+    moment_scale: float  # converts `SECOND_MOMENT` to an unbiased mean square
+    previous_clock: float
+    clock: float  # after the step
 
 
 def request_kernels() -> None:
@@ -93,15 +102,11 @@ def _compute_ordinal_residuals(
 
 @inlined
 def _accumulate_gradient(
-    table: Array,
-    rows: SparseRows,
-    row: int,
-    intercept_slot_count: int,
-    buffers: tuple[Array, Array, Array, Array],
-    output_count: int,
+    table: Array, rows: SparseRows, row: int, step: _Step, buffers: Any, output_count: int
 ) -> float:
     """Add the gradient of `row` to the mini-batch's, and return its weighted loss."""
-    logits, residual, gradient, positions = buffers
+    logits, residual, gradient, positions, _ = buffers
+    intercept_slot_count = step.options.intercept_slot_count
     entries = range(np.uint64(rows.indptr[row]), np.uint64(rows.indptr[row + 1]))
     label, weight = rows.labels[row], rows.weights[row]
     for output in range(output_count):
@@ -142,32 +147,26 @@ def _accumulate_gradient(
 
 @inlined
 def _update_record(
-    table: Array,
-    slot: int,
-    gradient: Array,
-    position: int,
-    options: StepOptions,
-    schedule: tuple[int, float, float, float],
-    output_count: int,
+    table: Array, slot: int, gradient: Array, position: int, step: _Step, output_count: int
 ) -> None:
     """Take one proximal step, update the average, and reset `gradient[position]`.
 
     The adaptive step is Adam's without a first moment, which would move absent columns. The
     outputs share one second moment, which is stored per row so that `batch_size` may change.
     """
-    step, lr, moment_scale, clock = schedule
+    options, step_number, lr, moment_scale, _, clock = step
     step_size = table[slot, SCALE] * table[slot, SCALE]
     if options.damping > 0.0:
         square_sum = 0.0
         for output in range(output_count):
             square_sum += gradient[position, output] * gradient[position, output]
         moment = table[slot, SECOND_MOMENT]
-        moment /= 1.0 + _SECOND_MOMENT_RATE * (step - table[slot, LAST_STEP])
+        moment /= 1.0 + _SECOND_MOMENT_RATE * (step_number - table[slot, LAST_STEP])
         moment += square_sum * options.gradient_scale**2 * options.batch_size
         table[slot, SECOND_MOMENT] = moment
         step_size /= np.sqrt(moment * moment_scale * step_size + options.damping)
     table[slot, STEP_SIZE] = step_size
-    table[slot, LAST_STEP] = step
+    table[slot, LAST_STEP] = step_number
     penalty_step = get_penalty_step(table, slot, lr / options.total_weight)
     multiplier = lr * step_size * options.gradient_scale
     table[slot, CLOCK] = clock
@@ -177,7 +176,7 @@ def _update_record(
         table[slot, np.uint64(COEF + output)] = apply_penalty(value, penalty_step)
         gradient[position, output] = 0.0
     if options.max_update_count > 0.0:
-        max_count = options.max_update_count + (step - options.step_count - 1)
+        max_count = options.max_update_count + (step_number - options.step_count - 1)
         count = table[slot, UPDATE_COUNT] = min(table[slot, UPDATE_COUNT] + 1.0, max_count)
         rate = (1.0 + TUNING.averaging_exponent) / (count + TUNING.averaging_exponent)
         for output in range(output_count):
@@ -187,21 +186,13 @@ def _update_record(
 
 @inlined
 def _run_minibatch(
-    table: Array,
-    rows: SparseRows,
-    row_indices: Array,
-    options: StepOptions,
-    schedule: tuple[int, float, float, float],
-    previous_clock: float,
-    buffers: tuple[Array, Array, Array, Array],
-    active_slots: Array,
-    output_count: int,
+    table: Array, rows: SparseRows, indices: Array, step: _Step, buffers: Any, output_count: int
 ) -> float:
     """`positions` maps each slot in `active_slots` to its row of `gradient`, and is 0 elsewhere."""
-    gradient, positions = buffers[2], buffers[3]
-    intercept_count = options.intercept_slot_count
+    _, _, gradient, positions, active_slots = buffers
+    intercept_count = step.options.intercept_slot_count
     active_count, loss = max(intercept_count, 1), 0.0
-    for row in row_indices:
+    for row in indices:
         for entry in range(np.uint64(rows.indptr[row]), np.uint64(rows.indptr[row + 1])):
             slot = rows.entry_slots[entry]
             is_new = 1 if positions[slot] == 0 else 0
@@ -210,19 +201,19 @@ def _run_minibatch(
             active_count += is_new
     for position in range(np.uint64(0 if intercept_count else 1), np.uint64(active_count)):
         slot = active_slots[position]
-        penalty_step = get_penalty_step(table, slot, previous_clock - table[slot, CLOCK])
+        penalty_step = get_penalty_step(table, slot, step.previous_clock - table[slot, CLOCK])
         for output in range(output_count):
             value = apply_penalty(table[slot, np.uint64(COEF + output)], penalty_step)
             gradient[position, np.uint64(output_count + output)] = value
-    for row in row_indices:
-        loss += _accumulate_gradient(table, rows, row, intercept_count, buffers, output_count)
+    for row in indices:
+        loss += _accumulate_gradient(table, rows, row, step, buffers, output_count)
     if intercept_count > 1:  # the derivative at a narrow level's thresholds is unbounded
-        limit = 1.0 / options.gradient_scale
+        limit = 1.0 / step.options.gradient_scale
         for position in range(intercept_count):
             gradient[position, 0] = xp.clip(gradient[position, 0], -limit, limit)
     for position in range(np.uint64(0 if intercept_count else 1), np.uint64(active_count)):
         slot = active_slots[position]
-        _update_record(table, slot, gradient, position, options, schedule, output_count)
+        _update_record(table, slot, gradient, position, step, output_count)
         positions[slot] = 0
     for threshold in range(1, intercept_count):
         for index in range(COEF, COEF + 2):
@@ -252,22 +243,19 @@ def run_minibatches(
     """
     gradient, positions, active_slots = workspace
     output_count, size = gradient.shape[1] // 2, options.batch_size
-    buffers = np.empty(output_count), np.empty(output_count), gradient, positions
+    buffers = np.empty(output_count), np.empty(output_count), gradient, positions, active_slots
     losses = np.empty(len(learning_rates))
     for slot in range(options.intercept_slot_count):
         active_slots[slot] = slot
     for index, lr in enumerate(learning_rates):
-        step, next_clock = options.step_count + index + 1, clock + lr / options.total_weight
-        debiased_rate = _SECOND_MOMENT_RATE / -np.expm1(-_SECOND_MOMENT_RATE * step)
-        schedule = step, lr, debiased_rate / (size * output_count), next_clock
+        number = options.step_count + index + 1
+        debiased_rate = _SECOND_MOMENT_RATE / -np.expm1(-_SECOND_MOMENT_RATE * number)
+        moment_scale = debiased_rate / (size * output_count)
+        step = _Step(options, number, lr, moment_scale, clock, clock + lr / options.total_weight)
         indices = order[index * size : (index + 1) * size]
         if output_count == 1:  # the constant removes the loops over the outputs
-            losses[index] = _run_minibatch(
-                table, rows, indices, options, schedule, clock, buffers, active_slots, 1
-            )
+            losses[index] = _run_minibatch(table, rows, indices, step, buffers, 1)
         else:
-            losses[index] = _run_minibatch(
-                table, rows, indices, options, schedule, clock, buffers, active_slots, output_count
-            )
-        clock = next_clock
+            losses[index] = _run_minibatch(table, rows, indices, step, buffers, output_count)
+        clock = step.clock
     return losses, clock

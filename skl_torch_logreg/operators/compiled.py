@@ -101,11 +101,12 @@ def get_csr_arrays(X: csr_array) -> sparse_products.CsrArrays:
 def multiply_sparse(X: csr_array, coef: Tensor) -> Tensor:
     row_count, output_count = X.shape[0], coef.shape[1]
     operand = coef.contiguous().numpy()
-    out = (np.zeros if output_count == 1 else np.empty)((row_count, output_count))
     common = get_csr_arrays(X), row_count, X.nnz * output_count
     if output_count == 1:
+        out = np.zeros((row_count, 1))
         _run_over_rows(sparse_products.multiply, *common, operand.T, False, out.T)
     else:
+        out = np.empty((row_count, output_count))
         _run_over_rows(sparse_products.multiply_matrix, *common, operand, out)
     return torch.from_numpy(out)
 
@@ -119,8 +120,8 @@ def _sum_sparse_rows(
 
 def multiply_sparse_transposed(X: csr_array, per_row: Tensor) -> Tensor:
     operand = per_row.reshape(1, -1).contiguous().numpy()
-    common = get_csr_arrays(X), X.shape[0], X.nnz
-    return _sum_over_rows(sparse_products.multiply, *common, (1, X.shape[1]), operand, True).T
+    common = get_csr_arrays(X), X.shape[0], X.nnz, (1, X.shape[1])
+    return _sum_over_rows(sparse_products.multiply, *common, operand, True)[0, :, None]
 
 
 def multiply_gram(X: csr_array, weights: Tensor, vector: Tensor) -> Tensor:
