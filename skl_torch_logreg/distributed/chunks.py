@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from scipy.sparse import csr_array, hstack, issparse
 from torch import Tensor
 
+from ..operators.design import MatrixStatistics
 from ..operators.placement import Matrix, find_offsets
 from ..operators.shard import Shard
 from ..problem.dataset import LocalDataset, ShardFactory, multiply_class_weights
@@ -26,10 +27,7 @@ type NumericSettings = tuple[Tensor | None, torch.dtype, bool]
 class ChunkSummary:
     classes: NDArray[Any]
     class_totals: NDArray[Any]
-    row_count: int
-    entry_count: int
-    byte_count: int
-    is_sparse: bool
+    statistics: MatrixStatistics
     is_float32: bool
 
 
@@ -56,10 +54,9 @@ class Chunk:
     def summarize(self) -> ChunkSummary:
         X = self.X
         dataset = LocalDataset(to_solver_matrix(X), self.labels, self.weights, self.classes)
-        counts = X.shape[0], X.size, self.byte_count
-        return ChunkSummary(
-            self.classes, dataset.compute_class_totals(), *counts, issparse(X), dataset.is_float32
-        )
+        statistics = MatrixStatistics(X.shape[0], X.size, self.byte_count, issparse(X))
+        totals = dataset.compute_class_totals()
+        return ChunkSummary(self.classes, totals, statistics, dataset.is_float32)
 
 
 @dataclass

@@ -46,7 +46,7 @@ class ClusterDataset:
     def drop_empty_columns(self, output_count: int) -> tuple["ClusterDataset", NDArray[Any] | None]:
         """Takes one round, so it runs only if messages are large relative to a group's entries."""
         row_count, feature_count = self.shape
-        is_sparse = all(summary.is_sparse for summary in self.summaries.values())
+        is_sparse = all(summary.statistics.is_sparse for summary in self.summaries.values())
         message_cost = 8 * feature_count * output_count * len(self.groups)
         if not is_sparse or message_cost < self._compute_statistics().stored_count:
             return self, None
@@ -82,7 +82,7 @@ class ClusterDataset:
         of its values does not change the optimum.
         """
         row_counts = {
-            key: summary.row_count
+            key: summary.statistics.row_count
             for key, summary in self.summaries.items()
             if self._align_class_totals(summary) @ builder.factory.class_weights > 0
         }
@@ -98,9 +98,9 @@ class ClusterDataset:
         summaries = self.summaries.values()
         return MatrixStatistics(
             self.shape[0],
-            sum(summary.entry_count for summary in summaries),
-            sum(summary.byte_count for summary in summaries),
-            any(summary.is_sparse for summary in summaries),
+            sum(summary.statistics.stored_count for summary in summaries),
+            sum(summary.statistics.byte_count for summary in summaries),
+            any(summary.statistics.is_sparse for summary in summaries),
             _ROUND_LATENCY_NS,
         )
 
@@ -118,7 +118,7 @@ def read_dataset(X: Any, y: Any, sample_weight: Any) -> ClusterDataset:
     }
     chunk_classes = np.concatenate([summary.classes for summary in summaries.values()])
     classes = factorize(chunk_classes, len(chunk_classes))[0]
-    row_count = sum(summary.row_count for summary in summaries.values())
+    row_count = sum(summary.statistics.row_count for summary in summaries.values())
     shape = row_count, create_placeholder_row(X).shape[1]
     return ClusterDataset(X, y, classes, shape, scheduler, groups, summaries)
 

@@ -83,10 +83,10 @@ def solve_with_kernel(
     saved_seconds = _SPARSE_SAVED_SECONDS_PER_ENTRY * entry_count * batch.count * len(alphas)
     is_dense = sparse_X is None or not get_bundle(spec, False).request_or_record(saved_seconds)
     is_cancelled = np.zeros(1, bool)
-    arrays = penalty, _convert_groups(spec, layout), _convert_prior(spec, is_float32)
-    allows_torch_fallback = is_single and not is_dense
-    flags = bool(spec.fit_intercept), may_center, is_float32, start_count, allows_torch_fallback
-    settings = Settings(*arrays, _freeze(alphas, np.float64), *flags, tolerances, is_cancelled)
+    groups = _convert_groups(spec, layout)
+    arrays = penalty, groups, _convert_prior(spec, is_float32), _freeze(alphas, np.float64)
+    flags = bool(spec.fit_intercept), may_center, is_float32, start_count
+    settings = Settings(*arrays, *flags, is_single and not is_dense, tolerances, is_cancelled)
     shared_X = sparse_X
     if is_dense:
         shared_X = _convert_to_dense(batch.X) if batch.is_shared else None

@@ -51,17 +51,12 @@ class Descent:
         standardize = partial(Standardization.create, objective, options.batch_size, bool(stream))
         self._coordinates = standardize(self._state)
         self._previous_coordinates = standardize(state) if state.sums.any() else self._coordinates
-        penalty = self._coordinates.transform_penalty(
-            objective.penalty, 1 / self.total_weight, data.dtype
-        )
+        multiplier = 1 / (self._state.sums[0, 0].item() + self._state.fitted_weight)
+        penalty = self._coordinates.transform_penalty(objective.penalty, multiplier, data.dtype)
         moments = self._state.moments.to(data.dtype, copy=True)
         self.rule = options.rule(penalty, moments, self._state.step_count)
         self.standardized_params = self.convert_stream_params(start)
         self._full_batch: Block | None = None
-
-    @property
-    def total_weight(self) -> float:
-        return self._state.sums[0, 0].item() + self._state.fitted_weight
 
     @property
     def stream_state(self) -> StreamState:
