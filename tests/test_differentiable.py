@@ -19,7 +19,7 @@ from skl_torch_logreg import (
     fit_many,
 )
 from skl_torch_logreg.problem import adjoint
-from skl_torch_logreg.solvers import hessian_system
+from skl_torch_logreg.sensitivity import hessian_system
 
 
 def simulate(row_count, feature_count, class_count, stacked=""):

@@ -17,9 +17,9 @@ from ..objective.tolerance import Tolerance
 from ..objective.tuning import TUNING
 from ..operators.row_space import compute_dual_coef, factorize_rows
 from ..operators.tensors import MAX_COPIED_ENTRIES, MAX_SCRATCH_ENTRIES, split_range
-from ..solvers.hessian_system import solve_hessian_system
+from ..sensitivity.hessian_system import solve_hessian_system
+from ..sensitivity.small_hessian_systems import SmallHessianSystems
 from ..solvers.precision import MIN_FLOAT32_GAP
-from ..solvers.small_hessian_systems import SmallHessianSystems
 from .problem_set import ProblemSet
 from .spec import ModelSpecification
 from .torch_executor import create_data, create_objective, create_shared_operator

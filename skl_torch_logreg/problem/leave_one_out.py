@@ -14,9 +14,9 @@ from ..operators.data import LocalData
 from ..operators.logits import compute_logits
 from ..operators.placement import take_rows
 from ..operators.tensors import MAX_SCRATCH_ENTRIES, split_range
-from ..solvers.fold_deletion import estimate_fold_deletion
-from ..solvers.randomized_row_deletion import estimate_row_deletion
-from ..solvers.row_deletion import QuadraticModel, RowDeletion, compute_row_deletion
+from ..sensitivity.fold_deletion import estimate_fold_deletion
+from ..sensitivity.randomized_row_deletion import estimate_row_deletion
+from ..sensitivity.row_deletion import QuadraticModel, RowDeletion, compute_row_deletion
 from .dataset import LocalDataset
 from .devices import CPU
 from .path import Grid, solve_paths

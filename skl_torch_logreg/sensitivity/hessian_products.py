@@ -14,7 +14,7 @@ from ..objective.curvature import MultinomialCurvature
 from ..operators.design import Design
 from ..operators.sparse import SparseDesign
 from ..operators.tensors import MAX_SCRATCH_ENTRIES, split_range, sum_results
-from .conjugate_gradients import CGState, iterate_conjugate_gradients
+from ..solvers.conjugate_gradients import CGState, iterate_conjugate_gradients
 from .row_deletion import QuadraticModel
 
 _MAX_ITERATIONS = 300

@@ -21,8 +21,8 @@ from ..operators.hessian import assemble_hessian
 from ..operators.row_space import factorize_row_gram, factorize_rows
 from ..operators.sparse import SparseDesign
 from ..operators.tensors import MAX_SCRATCH_ENTRIES, split_range
-from .generalized_inverse import GeneralizedInverse
-from .leverage import compute_hat_matrices, compute_logit_covariances
+from ..solvers.generalized_inverse import GeneralizedInverse
+from ..solvers.leverage import compute_hat_matrices, compute_logit_covariances
 
 _BLOCK_ENTRIES = 2**17  # in a temporary that should stay in cache
 _MIN_BLOCK_ROWS = 128

@@ -13,7 +13,7 @@ from torch import Tensor
 from ..lazy_imports import to_host
 from ..objective.curvature import Curvature, MultinomialCurvature
 from ..objective.tolerance import Tolerance
-from .conjugate_gradients import LinearMap
+from ..solvers.conjugate_gradients import LinearMap
 from .hessian_system import MAX_BATCH_ITERATIONS, solve_to_tolerance
 
 # These bound the cost of building a preconditioner, relative to that of the products it saves.

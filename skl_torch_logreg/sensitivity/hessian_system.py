@@ -14,15 +14,15 @@ from torch import Tensor
 
 from ..objective.tolerance import Tolerance
 from ..operators.tensors import read_scalars
-from .conjugate_gradients import LinearMap, iterate_conjugate_gradients
-from .newton_system import SmoothSystem, find_basis_at_state
-from .objective import Objective, State
-from .precision import FLOAT64, Float64RequiredError, Precision, select_precision
-from .preconditioners.class_blocks import ClassBlocks
-from .preconditioners.diagonal import CenteredDiagonal
-from .preconditioners.mean_hessian import MeanHessian
-from .preconditioners.sampled_hessian import SampledHessian
-from .selector import ProblemProperties
+from ..solvers.conjugate_gradients import LinearMap, iterate_conjugate_gradients
+from ..solvers.newton_system import SmoothSystem, find_basis_at_state
+from ..solvers.objective import Objective, State
+from ..solvers.precision import FLOAT64, Float64RequiredError, Precision, select_precision
+from ..solvers.preconditioners.class_blocks import ClassBlocks
+from ..solvers.preconditioners.diagonal import CenteredDiagonal
+from ..solvers.preconditioners.mean_hessian import MeanHessian
+from ..solvers.preconditioners.sampled_hessian import SampledHessian
+from ..solvers.selector import ProblemProperties
 
 _MIN_ITERATION_LIMIT, MAX_BATCH_ITERATIONS, _MAX_ITERATIONS = 20, 200, 5000
 _MIN_RELATIVE_ERROR = 1e-24  # in the squared energy norm; about what float64 can resolve
