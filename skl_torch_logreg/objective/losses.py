@@ -96,6 +96,10 @@ class Loss(ABC):
     def _weight_column(self) -> Tensor | None:
         return None if self.weights is None else self.weights.to(self.dtype)[..., None]
 
+    def get_row_weights(self) -> Tensor:
+        """The sample weights as a float64 column, even if they are all one."""
+        return self.apply_sample_weight(torch.ones_like(self.labels[:, None], dtype=torch.float64))
+
     def apply_sample_weight(self, per_row: Tensor) -> Tensor:
         return per_row if self._weight_column is None else per_row * self._weight_column
 

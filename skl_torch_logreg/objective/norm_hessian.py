@@ -24,12 +24,6 @@ class NormHessian:
         sums = values.new_zeros(self.group_count, *values.shape[1:])
         return sums.index_add_(0, self.groups, values)[self.groups]
 
-    def select_parameters(self, indices: Tensor) -> "NormHessian":
-        """`indices` must hold all the nonzeros of each group that it has."""
-        parts = self.groups, self.curvatures, self.directions
-        groups, curvatures, directions = (values[indices] for values in parts)
-        return NormHessian(groups, self.group_count, curvatures, directions)
-
     def pad(self, count: int) -> "NormHessian":
         """Append `count` parameters that have no curvature."""
         parts = self.groups, self.curvatures, self.directions

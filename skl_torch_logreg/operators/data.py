@@ -8,6 +8,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
+from ..objective.centering import Centering
 from ..objective.layout import Layout
 from ..objective.losses import Loss
 from .dense import EXTENDED_EPSILON_RATIO
@@ -52,6 +53,11 @@ class Data(ABC):
     def problem_shape(self) -> tuple[int, ...]:
         """The length of the leading problem axis, or () without one."""
         return tuple(self.class_totals.shape[:-1])
+
+    @property
+    def centering(self) -> Centering:
+        """The change of variables between the user's columns and those of the shards."""
+        return Centering(self.layout, None if self.center is None else self.center[:, None])
 
     def with_dtype(self, dtype: torch.dtype) -> Self:
         return replace(self.map_shards(Shard.with_dtype, dtype), dtype=dtype)

@@ -155,18 +155,20 @@ class Design(Operator):
         )
         max_block_rows = max(scratch_entries // (gram_count * width), 4 * width)
         if row_count <= max_block_rows:
-            return self._compute_block_grams(weights)
+            return compute_dense_grams(self.to_dense(weights.dtype), weights)
         total = weights.new_zeros((gram_count, width, width), dtype=torch.float64)
         for rows in split_range(row_count, max_block_rows):
-            total += self.select_rows(rows)._compute_block_grams(weights[rows])
+            total += compute_dense_grams(
+                self.select_rows(rows).to_dense(weights.dtype), weights[rows]
+            )
         return total
 
-    def _compute_block_grams(self, weights: Tensor) -> Tensor:
-        (row_count, gram_count), width = weights.shape, self.shape[1] + 1
-        augmented = torch.nn.functional.pad(self.to_dense(weights.dtype), (0, 1), value=1.0)
-        if gram_count == 1:
-            return matmul(augmented.mul_(weights.sqrt()).T, augmented).double()[None]
-        weighted = (weights[:, :, None] * augmented[:, None, :]).reshape(
-            row_count, gram_count * width
-        )
-        return matmul(augmented.T, weighted).view(width, gram_count, width).transpose(0, 1).double()
+
+def compute_dense_grams(values: Tensor, weights: Tensor) -> Tensor:
+    """`Design.compute_grams` for a small dense X. Leading axes index problems."""
+    augmented = torch.nn.functional.pad(values, (0, 1), value=1.0)
+    if weights.shape[-1] == 1:
+        return matmul(augmented.mul_(weights.sqrt()).mT, augmented).double().unsqueeze(-3)
+    weighted = (weights[..., None] * augmented[..., None, :]).flatten(-2)
+    grams = matmul(augmented.mT, weighted).unflatten(-1, (weights.shape[-1], -1))
+    return grams.transpose(-3, -2).double()

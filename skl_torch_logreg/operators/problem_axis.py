@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from .design import Design, MatrixStatistics, Operator
+from .design import Design, MatrixStatistics, Operator, compute_dense_grams
 from .hardware import get_throughput
 from .shard import get_block_row_count
 from .tensors import split_range, sum_results
@@ -81,3 +81,6 @@ class StackedOperator(Operator):
 
     def compute_squared_sums(self, weights: Tensor) -> Tensor:
         return (weights.mT @ self.values.to(weights.dtype).square()).mT
+
+    def compute_grams(self, weights: Tensor) -> Tensor:
+        return compute_dense_grams(self.values.to(weights.dtype), weights)

@@ -12,7 +12,6 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from ..objective.centering import Centering
 from ..objective.tolerance import Tolerance
 from ..objective.tuning import TUNING
 from ..operators.row_space import compute_dual_coef, factorize_rows
@@ -127,10 +126,10 @@ class AdjointSystem:
         self, solution: Tensor, has_converged: NDArray[Any]
     ) -> tuple[Tensor, NDArray[Any]]:
         """Solve each system that has not converged on its own `TrainingSet`, in place."""
+        output_count = self.rhs.shape[1]
         for index in np.flatnonzero(~has_converged).tolist():
             training_set = TrainingSet(*self.batch.get_problem(index, self.spec), self.rhs.device)
-            layout, center = training_set.data.layout, training_set.data.center
-            centering = Centering(layout, None if center is None else center[:, None])
+            centering = training_set.data.centering
             flat_solution, has_converged[index] = solve_hessian_system(
                 training_set.objective,
                 centering.to_centered_params(self.params[index].T.flatten().clone()),
@@ -139,7 +138,5 @@ class AdjointSystem:
                 ),
                 self.tolerance,
             )
-            solution[index] = (
-                centering.to_original_params(flat_solution).view(-1, layout.output_count).T
-            )
+            solution[index] = centering.to_original_params(flat_solution).view(-1, output_count).T
         return solution, has_converged

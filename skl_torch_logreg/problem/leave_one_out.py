@@ -13,7 +13,7 @@ from torch.nn.functional import pad
 from ..operators.data import LocalData
 from ..operators.logits import compute_logits
 from ..operators.placement import take_rows
-from ..operators.tensors import MAX_SCRATCH_ENTRIES, split_range
+from ..operators.shard import Point
 from ..sensitivity.fold_deletion import estimate_fold_deletion
 from ..sensitivity.randomized_row_deletion import estimate_row_deletion
 from ..sensitivity.row_deletion import QuadraticModel, RowDeletion, compute_row_deletion
@@ -87,8 +87,11 @@ def _create_quadratic_model(
     training_set: TrainingSet, model: Model, deleted_fractions: Tensor
 ) -> QuadraticModel:
     objective = training_set.objective.with_dtype(torch.float64)
-    data, penalty = cast(LocalData, objective.data), objective.penalty
-    params, layout, design = training_set.from_model(model), data.layout, data.shard.design
+    shard = cast(LocalData, objective.data).shard
+    layout = objective.layout
+    penalty = objective.penalty
+    params = training_set.from_model(model)
+    logits = torch.cat([block.compute_logits(Point(params)) for block in shard.blocks])
 
     def to_matrix(values: Tensor) -> Tensor:
         """Append a row of zeros if the model has no intercept."""
@@ -100,22 +103,18 @@ def _create_quadratic_model(
     if penalty.bounds is not None:  # rounding, as to float32, can move a coefficient off its bound
         for bounds in penalty.bounds:
             is_free &= params != _round_coefficients(training_set, bounds)
-    if (norm_hessian := penalty.compute_norm_hessian(params)) is not None:
+    is_kept = layout.split(is_free)[0].any(1)
+    is_kept[0] = True  # a design needs at least one column
+    features = is_kept.nonzero()[:, 0]
+    design = shard.design if is_kept.all() else shard.design.select_columns(features)
+    indices = layout.get_parameter_indices(features)
+    penalty = penalty.select_parameters(indices)
+    if (norm_hessian := penalty.compute_norm_hessian(params[indices])) is not None:
         norm_hessian = norm_hessian.pad(layout.output_count - layout.intercept_count)
-    row_count, statistics = design.shape[0], design.statistics
-    block_rows = MAX_SCRATCH_ENTRIES * row_count // max(statistics.stored_count, 1)
-    logits = torch.cat(
-        [
-            design.select_rows(rows).multiply_affine(to_matrix(params))
-            for rows in split_range(row_count, block_rows)
-        ]
-    )
-    if (loss := data.shard.loss).offsets is not None:
-        logits += loss.offsets
-    ridge, is_free = to_matrix(penalty.ridge), to_matrix(is_free)
+    ridge, is_free = to_matrix(penalty.ridge), to_matrix(is_free[indices])
     return QuadraticModel(
-        design, loss, logits, deleted_fractions[:, None], ridge, is_free, norm_hessian
-    ).drop_fixed_columns()
+        design, shard.loss, logits, deleted_fractions[:, None], ridge, is_free, norm_hessian
+    )
 
 
 def _round_coefficients(training_set: TrainingSet, params: Tensor) -> Tensor:

@@ -5,12 +5,12 @@ Parameters have shape (feature_count + 1, vector_count, output_count), and per-r
 """
 
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from ..objective.curvature import MultinomialCurvature
 from ..operators.design import Design
 from ..operators.sparse import SparseDesign
 from ..operators.tensors import MAX_SCRATCH_ENTRIES, split_range, sum_results
@@ -47,6 +47,8 @@ class HessianProducts:
         # The solves need two digits, but squares of unscaled columns could overflow float32.
         is_in_range = (self.loss_diagonal + model.ridge).max() < 1e12
         self.dtype = torch.float32 if is_in_range else torch.float64
+        loss = replace(model.loss, dtype=self.dtype)
+        self._rounded_curvature = loss.compute_curvature(model.logits.to(self.dtype))
         # The preconditioner centres the free columns, through each output's free intercept.
         is_centered = model.is_free[:-1] & model.is_free[-1] & (totals > 0)
         means = torch.where(is_centered, sums / totals, 0.0)
@@ -83,7 +85,8 @@ class HessianProducts:
 
         def multiply_hessian(vector: Tensor) -> Tensor:
             params = vector.view_as(rhs)
-            changes = self.multiply_curvature(self.multiply(params))
+            changes = self.multiply(params)
+            self._rounded_curvature.multiply(changes.transpose(0, 1))
             if row_scales is not None:
                 changes *= row_scales
             product = self.multiply_transposed(changes)
@@ -102,15 +105,6 @@ class HessianProducts:
         return iterate_conjugate_gradients(
             multiply_hessian, precondition, rhs.flatten(), _MAX_ITERATIONS
         )
-
-    def multiply_curvature(self, changes: Tensor) -> Tensor:
-        curvature = self.curvature
-        if not isinstance(curvature, MultinomialCurvature):
-            return changes * self.weights.to(changes.dtype)[:, None]
-        probabilities = curvature.probabilities.to(changes.dtype)[:, None]
-        changes = changes - changes.take_along_dim(curvature.labels[:, None], 2)
-        changes -= (changes * probabilities).sum(2, keepdim=True)
-        return changes.mul_(curvature.weighted.to(changes.dtype)[:, None])
 
     def multiply(self, params: Tensor) -> Tensor:
         parts = [block.multiply_affine(params.flatten(1)) for _, block in self.blocks]

@@ -10,7 +10,6 @@ Hessian, and the trace of that identity gives the scalar.
 import torch
 from torch import Tensor
 
-from ..objective.curvature import MultinomialCurvature
 from .hessian_products import HessianProducts, apply_to_flat_params
 from .row_deletion import QuadraticModel, RowDeletion
 
@@ -43,7 +42,8 @@ class _ProbeSolver(HessianProducts):
     def sample_responses(self, probe_count: int) -> tuple[Tensor, Tensor]:
         """The logits' responses u, and the rows' noise: (row_count, probe_count, output_count)."""
         ridge = self.model.ridge.to(self.dtype)[:, None]
-        noise = self._sample_row_noise(probe_count)
+        signs = self._sample_signs(len(self.weights), probe_count).transpose(0, 1)
+        noise = self.curvature.multiply_root(signs).transpose(0, 1).to(self.dtype)
         rhs = self._sample_signs(len(ridge), probe_count).mul_(ridge.sqrt())
         if (norm_hessian := self.model.norm_hessian) is not None:
             signs = self._sample_signs(len(ridge), probe_count)
@@ -60,15 +60,6 @@ class _ProbeSolver(HessianProducts):
         shape = length, probe_count, self.model.logits.shape[1]
         return torch.randint(2, shape, generator=self.generator, dtype=self.dtype).mul_(2).sub_(1)
 
-    def _sample_row_noise(self, probe_count: int) -> Tensor:
-        curvature, signs = self.curvature, self._sample_signs(len(self.model.logits), probe_count)
-        if not isinstance(curvature, MultinomialCurvature):
-            return signs.mul_(self.weights.sqrt()[:, None])
-        noise = signs * curvature.weighted.sqrt()[:, None]
-        return (noise - curvature.probabilities[:, None] * noise.sum(2, keepdim=True)).to(
-            self.dtype
-        )
-
 
 def estimate_row_deletion(model: QuadraticModel, probe_count: int) -> RowDeletion:
     """`probe_count` is at least 2. The probes have a fixed seed, so the result is reproducible."""
@@ -77,7 +68,8 @@ def estimate_row_deletion(model: QuadraticModel, probe_count: int) -> RowDeletio
     numerators, denominators = [], []
     for probes in solver.split_vectors(probe_count):
         responses, noise = solver.sample_responses(len(probes))
-        gradient_changes = solver.multiply_curvature(responses)
+        gradient_changes = responses.clone()
+        solver.curvature.multiply(gradient_changes.transpose(0, 1))
         numerators.append((responses * gradient_changes).sum(2).relu_())
         denominators.append(((noise - gradient_changes).square_() * variances[:, None]).sum(2))
     numerator = torch.cat(numerators, 1)

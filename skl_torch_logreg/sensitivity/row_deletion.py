@@ -17,10 +17,8 @@ from ..objective.losses import Loss
 from ..objective.norm_hessian import NormHessian
 from ..operators.dense import DenseDesign
 from ..operators.design import Design
-from ..operators.hessian import assemble_hessian
-from ..operators.row_space import factorize_row_gram, factorize_rows
-from ..operators.sparse import SparseDesign
-from ..operators.tensors import MAX_SCRATCH_ENTRIES, split_range
+from ..operators.row_space import factorize_design
+from ..operators.tensors import split_range
 from ..solvers.generalized_inverse import GeneralizedInverse
 from ..solvers.leverage import compute_hat_matrices, compute_logit_covariances
 
@@ -46,21 +44,6 @@ class QuadraticModel:
     is_free: Tensor  # of the same shape
     norm_hessian: NormHessian | None = None  # of a group lasso, for the flattened parameters
 
-    def drop_fixed_columns(self) -> "QuadraticModel":
-        is_kept = self.is_free.any(1)
-        is_kept[0] = is_kept[-1] = True  # a design needs at least one column
-        if is_kept.all():
-            return self
-        design = self.design.select_columns(is_kept[:-1].nonzero()[:, 0])
-        indices = is_kept.repeat_interleave(self.ridge.shape[1]).nonzero()[:, 0]
-        return replace(
-            self,
-            design=design,
-            ridge=self.ridge[is_kept],
-            is_free=self.is_free[is_kept],
-            norm_hessian=self.norm_hessian and self.norm_hessian.select_parameters(indices),
-        )
-
     def find_reducible_columns(self) -> Tensor:
         """A mask of the columns that have a ridge and are free in every class, without groups."""
         return (self.is_free & (self.ridge > 0)).all(1)[:-1] & (self.norm_hessian is None)
@@ -69,7 +52,7 @@ class QuadraticModel:
         """Replace the reducible columns by `row_count` columns that give the same S."""
         is_reducible, (row_count, output_count) = self.find_reducible_columns(), self.logits.shape
         scales = torch.where(is_reducible, self.ridge[:-1, 0].rsqrt(), 0.0)
-        columns = _factorize_scaled_rows(self.design, scales)
+        columns = factorize_design(self.design, scales)
         if not is_reducible.all():
             others = self.design.select_columns((~is_reducible).nonzero()[:, 0])
             columns = torch.cat((columns, others.to_dense(torch.float64)), 1)
@@ -81,17 +64,6 @@ class QuadraticModel:
             ridge=torch.cat((ones, self.ridge[is_kept])),
             is_free=torch.cat((ones.bool(), self.is_free[is_kept])),
         )
-
-
-def _factorize_scaled_rows(design: Design, scales: Tensor) -> Tensor:
-    row_count, feature_count = design.shape
-    if isinstance(design, SparseDesign):
-        scaled = design.standardize(scales * 0, scales, torch.float64).matrix
-        return factorize_row_gram(torch.from_numpy((scaled @ scaled.T).toarray()))
-    return factorize_rows(
-        design.select_columns(part).to_dense(torch.float64) * scales[part]
-        for part in split_range(feature_count, MAX_SCRATCH_ENTRIES // row_count)
-    )
 
 
 def compute_row_deletion(model: QuadraticModel) -> RowDeletion:
@@ -119,8 +91,9 @@ def compute_row_deletion(model: QuadraticModel) -> RowDeletion:
 
 def _compute_covariance_root(model: QuadraticModel, layout: Layout) -> Tensor:
     """R with R R' a generalised inverse of H. A null direction of H changes no probability."""
-    curvature = model.loss.compute_curvature(model.logits)
-    hessian = assemble_hessian(model.design, curvature, layout, torch.float64)
+    hessian = model.loss.compute_curvature(model.logits).assemble_hessian(
+        model.design, torch.float64
+    )
     hessian.diagonal().add_(model.ridge.flatten())
     if model.norm_hessian is not None:
         hessian += model.norm_hessian.compute_matrix(torch.arange(len(hessian)))

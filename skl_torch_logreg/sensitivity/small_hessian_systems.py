@@ -11,9 +11,12 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from ..lazy_imports import to_host
-from ..objective.curvature import Curvature, MultinomialCurvature
+from ..objective.curvature import Curvature
 from ..objective.tolerance import Tolerance
+from ..operators.problem_axis import StackedOperator
 from ..solvers.conjugate_gradients import LinearMap
+from ..solvers.factorization import invert, solve
+from ..solvers.newton_system import regularize_softmax_null_space
 from .hessian_system import MAX_BATCH_ITERATIONS, solve_to_tolerance
 
 # These bound the cost of building a preconditioner, relative to that of the products it saves.
@@ -37,11 +40,13 @@ class SmallHessianSystems:
 
     def solve_by_cholesky(self) -> tuple[Tensor, NDArray[Any]]:
         """Return the solutions, and a mask of the valid ones."""
-        factor, is_valid = _factorize(self._compute_hessians())
-        solution = torch.linalg.solve_triangular(
-            factor, self._rhs.flatten(1)[..., None], upper=False
-        )
-        solution = torch.linalg.solve_triangular(factor.mT, solution, upper=True)
+        operator = StackedOperator(self._design[..., :-1])
+        hessians = self._curvature.assemble_hessian(operator, torch.float64)
+        output_count = self._rhs.shape[1]
+        regularize_softmax_null_space(hessians[:, -output_count:, -output_count:], output_count)
+        hessians.diagonal(0, 1, 2)[:, :-output_count].add_(self._alpha)
+        factor, is_valid = _factorize(hessians)
+        solution = solve(factor, self._rhs.mT.flatten(1)).unflatten(1, (-1, output_count)).mT
         return self._to_original_params(solution), is_valid
 
     def solve_by_conjugate_gradients(
@@ -82,35 +87,13 @@ class SmallHessianSystems:
         scaled = (design[:, None] * weights.sqrt().to(design.dtype)[..., None]).flatten(0, 1)
         blocks = torch.bmm(scaled.mT, scaled)
         blocks.diagonal(0, 1, 2).add_(ridge)
-        identity = torch.eye(width, dtype=blocks.dtype, device=blocks.device)
         factors, is_valid = _factorize(blocks)
-        whitening = torch.linalg.solve_triangular(factors, identity, upper=False)
-        inverses = torch.bmm(whitening.mT, whitening).double()
+        inverses = invert(factors).double()
 
         def precondition(vectors: Tensor) -> Tensor:
             return torch.bmm(vectors.view(len(inverses), -1, width), inverses).view(shape)
 
         return precondition, is_valid.reshape(problem_count, -1).all(1)
-
-    def _compute_hessians(self) -> Tensor:
-        (problem_count, output_count, width), design = self._rhs.shape, self._design
-        if isinstance(self._curvature, MultinomialCurvature):
-            weighted, unweighted = (
-                (values[..., None] * design[:, :, None]).flatten(2)
-                for values in (-self._curvature.weighted, self._curvature.probabilities)
-            )
-            hessians = weighted.mT @ unweighted
-            blocks = hessians.view(problem_count, output_count, width, output_count, width)
-            # A diagonal block is minus the rest of its row, which avoids cancellation in p - p * p.
-            diagonal_blocks = blocks.diagonal(0, 1, 3).zero_()
-            diagonal_blocks -= blocks.sum(3).permute(0, 2, 3, 1)
-            intercept_block = blocks[:, :, -1, :, -1]
-            # This removes the null space, which is a common shift of the intercepts.
-            intercept_block += intercept_block.diagonal(0, 1, 2).amin(1)[:, None, None]
-        else:
-            hessians = design.mT @ (design * self._row_weights)
-        hessians.diagonal(0, 1, 2).view(self._rhs.shape)[..., :-1].add_(self._alpha)
-        return hessians
 
     def _to_original_params(self, flat_solution: Tensor) -> Tensor:
         solution = _center_classes(flat_solution.reshape(self._rhs.shape))

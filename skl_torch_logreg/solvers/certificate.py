@@ -16,12 +16,11 @@ from ..objective.formulas import (
     compute_dual_shrinkage,
 )
 from ..objective.losses import SATURATING_LOGIT
-from ..objective.penalty import Penalty
 from ..operators.shard import Block, Point, Shard
 from ..operators.tensors import read_scalars, scale_problems
 from .basis import Basis
-from .factorization import MIN_DIAGONAL, compute_damped_cholesky, solve
-from .newton_system import FreeSetSystem, SmoothSystem
+from .factorization import compute_damped_cholesky, solve
+from .newton_system import FreeSetSystem, SmoothSystem, regularize_softmax_null_space
 from .objective import Objective, State
 
 _MAX_REFINEMENTS = 4
@@ -96,46 +95,28 @@ def _compute_duality_gap(
         step_norm = step_norm + abs(host_squared_norm) ** 0.5
         divergence = DIVERGENCE_FACTOR * step_norm**2
         corrected_gradient, rounding_error_bound = newton.remove_rounding_error(gradient)
-        gap = (
-            _compute_total_gap(objective, state, corrected_gradient, divergence)
-            + rounding_error_bound
-        )
-        gap = np.where(exceeds_limit, np.inf, gap)
+        gap = divergence + _compute_fenchel_gap(objective, state, corrected_gradient)
+        gap = np.where(exceeds_limit, np.inf, gap + rounding_error_bound)
         if np.all((gap <= target_gap) | (divergence > target_gap)):
             break
     return gap, None
 
 
-def _compute_total_gap(
-    objective: Objective, state: State, gradient: Tensor, divergence: Any
-) -> Any:
-    return (
-        divergence
-        + read_scalars(
-            _compute_fenchel_gap(objective.penalty, state.params, gradient, state.value)
-        )[0]
-    )
-
-
-def _compute_fenchel_gap(
-    penalty: Penalty, params: Tensor, gradient: Tensor, value: Tensor | float
-) -> Tensor:
-    """The duality gap without the divergence.
-
-    `gradient` is c plus the ridge's own gradient, and `value` is the objective's at `params`.
-    """
+def _compute_fenchel_gap(objective: Objective, state: State, gradient: Tensor) -> Any:
+    """The duality gap without the divergence. `gradient` is c plus the ridge's own gradient."""
+    penalty, params = objective.penalty, state.params
     if penalty.lasso is None:
-        return penalty.compute_penalty_gap(params, gradient)
+        return read_scalars(penalty.compute_penalty_gap(params, gradient))[0]
     shrinkage = compute_dual_shrinkage(tensor_math, penalty.compute_dual_scale(gradient))
     gradient = gradient.lerp(penalty.ridge * params, shrinkage)
-    loss = value - penalty.compute_value(params)
-    return shrinkage[..., 0] * loss + penalty.compute_penalty_gap(params, gradient)
+    loss = state.value - penalty.compute_value(params)
+    return read_scalars(shrinkage[..., 0] * loss + penalty.compute_penalty_gap(params, gradient))[0]
 
 
 def estimate_duality_gap(objective: Objective, state: State) -> Any:
     """Estimate `compute_certificate` for a step in the unpenalised parameters only."""
     gradient = state.gradient.masked_fill(objective.penalty.is_unpenalized, 0.0)
-    return _compute_total_gap(objective, state, gradient, 0.0)
+    return _compute_fenchel_gap(objective, state, gradient)
 
 
 @dataclass
@@ -192,33 +173,21 @@ class _DualNewtonSystem:
 
 def _create_intercept_system(subsampled: Objective, state: State) -> _DualNewtonSystem:
     layout = subsampled.layout
-    indices, gradient_error = slice(layout.coef_count, None), torch.zeros_like(state.params)
-    if not subsampled.has_free_intercepts:
-        return _DualNewtonSystem(
-            subsampled,
-            state.params,
-            state.params,
-            indices,
-            lambda residual, _: 0 * residual,
-            gradient_error,
-        )
-    hessian = subsampled.data.sum_blocks(_compute_intercept_hessian, state.point)
-    if (
-        layout.output_count > 1
-    ):  # regularise the softmax null space in proportion to class curvature
-        diagonal = hessian.diagonal(0, -2, -1).clamp_min(MIN_DIAGONAL)
-        proportions = diagonal / diagonal.sum(-1, keepdim=True)
-        hessian.addcmul_(diagonal.unsqueeze(-1), proportions.unsqueeze(-2))
-    cholesky_factor = compute_damped_cholesky(hessian)
-    gradient_error[..., indices] = SUMMATION_ERROR
-    gradient_error = scale_problems(gradient_error, state.value)
+    indices = slice(layout.coef_count, None)
+    gradient_error = torch.zeros_like(state.params)
+    cholesky_factor = None
+    if subsampled.has_free_intercepts:
+        hessian = subsampled.data.sum_blocks(_compute_intercept_hessian, state.point)
+        regularize_softmax_null_space(hessian, layout.output_count)
+        cholesky_factor = compute_damped_cholesky(hessian)
+        gradient_error[..., indices] = SUMMATION_ERROR
+        gradient_error = scale_problems(gradient_error, state.value)
+
+    def solve_intercepts(residual: Tensor, ridge_gradient: Tensor) -> Tensor:
+        return 0 * residual if cholesky_factor is None else solve(cholesky_factor, residual)
+
     return _DualNewtonSystem(
-        subsampled,
-        state.params,
-        state.params,
-        indices,
-        lambda residual, _: solve(cholesky_factor, residual),
-        gradient_error,
+        subsampled, state.params, state.params, indices, solve_intercepts, gradient_error
     )
 
 
@@ -245,9 +214,11 @@ def _create_feature_system(
         solve_restricted: Callable[[Tensor, Tensor], Tensor] = system.solve
     else:
         system = FreeSetSystem.from_state(restricted, state)
-        solve_restricted = _create_free_set_solver(
-            system, restricted.penalty, thresholded_params[indices]
-        )
+        solve_free_set = system.create_solver(restricted.penalty, thresholded_params[indices])
+
+        def solve_restricted(residual: Tensor, ridge_gradient: Tensor) -> Tensor:
+            return solve_free_set(residual)
+
     return _DualNewtonSystem(
         subsampled,
         params,
@@ -257,20 +228,6 @@ def _create_feature_system(
         gradient_error,
         system.basis,
     )
-
-
-def _create_free_set_solver(
-    system: FreeSetSystem, penalty: Penalty, params: Tensor
-) -> Callable[[Tensor, Tensor], Tensor]:
-    free_set = penalty.compute_free_set_mask(params).nonzero()[:, 0]
-    cholesky_factor = system.factorize(free_set, penalty.compute_norm_hessian(params))
-
-    def solve_free_set(residual: Tensor, ridge_gradient: Tensor) -> Tensor:
-        return torch.zeros_like(residual).index_copy_(
-            0, free_set, solve(cholesky_factor, residual[free_set])
-        )
-
-    return solve_free_set
 
 
 def _compute_intercept_hessian(block: Block, point: Point) -> Tensor:

@@ -44,7 +44,7 @@ class GapCertifier:
     def can_certify(self, params: Tensor) -> bool:
         objective = self._objective
         return objective.is_convex and (
-            Costs.from_objective(objective).can_factorize
+            objective.costs.can_factorize
             or self._get_costs(self._find_unpenalized_features(params)).can_factorize
         )
 
@@ -125,9 +125,7 @@ class GapCertifier:
         )
         active = self._find_active_features(state.params)
         if not self._get_costs(active).can_factorize:
-            has_large_budget = (
-                self._cost_budget > 10 * Costs.from_objective(objective).evaluation_cost
-            )
+            has_large_budget = self._cost_budget > 10 * objective.costs.evaluation_cost
             active = find_stiff_features(objective, state) if has_large_budget else unpenalized
             remaining_steps = 0.0
         if len(active) > len(unpenalized):
@@ -150,7 +148,7 @@ class GapCertifier:
     def _select_stride(self, features: Tensor, gap_slack: float) -> int:
         """Stride k makes the step k times longer, and so the bound k times looser."""
         costs = self._get_costs(features)
-        if Costs.from_objective(self._objective).has_cheap_hessian:
+        if self._objective.costs.has_cheap_hessian:
             return 1
         min_row_count = _MIN_ROWS_PER_PARAMETER * (costs.layout.size + 10)
         max_stride = min(costs.statistics.row_count // min_row_count, gap_slack, self._max_stride)
@@ -160,7 +158,7 @@ class GapCertifier:
         )
 
     def _get_costs(self, features: Tensor) -> Costs:
-        return Costs.from_objective(self._objective, len(features))
+        return self._objective.costs.restrict(len(features))
 
     def _find_unpenalized_features(self, params: Tensor) -> Tensor:
         """The features that every certificate's Newton step must include."""

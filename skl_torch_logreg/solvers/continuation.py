@@ -13,7 +13,6 @@ from torch import Tensor
 
 from ..objective.tolerance import Tolerance
 from ..operators.shard import Shard
-from .costs import Costs
 from .objective import Objective, State
 from .starts import Subproblem
 
@@ -36,12 +35,7 @@ def _estimate_curvature_to_ridge_ratio(objective: Objective) -> float:
     data, layout = objective.data, objective.layout
     is_ridge = objective.penalty.is_smooth and objective.has_full_ridge
     is_tall = data.statistics.row_count > _MAX_ROWS_PER_PARAMETER * layout.size
-    if (
-        not is_ridge
-        or is_tall
-        or data.problem_shape
-        or Costs.from_objective(objective).has_cheap_hessian
-    ):
+    if not is_ridge or is_tall or data.problem_shape or objective.costs.has_cheap_hessian:
         return 0.0
     if objective.cache.mean_squares is None:
         sums, shard_count = data.sum_shards(Shard.estimate_mean_squares)

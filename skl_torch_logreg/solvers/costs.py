@@ -1,13 +1,10 @@
 """Cost model: estimated times in nanoseconds from a problem's shape. Only their ratios matter."""
 
-from dataclasses import dataclass
-
-import torch
+from dataclasses import dataclass, replace
 
 from ..objective.layout import Layout
 from ..operators.design import MatrixStatistics
 from ..operators.hardware import CPU_THROUGHPUT
-from .objective import Objective
 
 MAX_EXPLICIT_PARAMS = 6000  # a Hessian of about 300 MB
 TYPICAL_CG_ITERATIONS = 150  # on correlated dense columns
@@ -21,18 +18,9 @@ class Costs:
     layout: Layout
     uses_float32: bool = False  # for the logits
 
-    @classmethod
-    def from_objective(cls, objective: Objective, feature_count: int | None = None) -> "Costs":
-        """Costs for `feature_count` features, by default all of the objective's."""
-        layout = objective.layout
-        restricted_layout = (
-            Layout(feature_count, layout.output_count, layout.intercept_count)
-            if feature_count is not None
-            else layout
-        )
-        return cls(
-            objective.data.statistics, restricted_layout, objective.data.dtype == torch.float32
-        )
+    def restrict(self, feature_count: int) -> "Costs":
+        """The costs for `feature_count` of the features."""
+        return replace(self, layout=replace(self.layout, feature_count=feature_count))
 
     @property
     def can_factorize(self) -> bool:
@@ -57,11 +45,9 @@ class Costs:
     @property
     def evaluation_cost(self) -> float:
         """The cost of one value and gradient, or of one Hessian-vector product."""
-        statistics, throughput, output_count = (
-            self.statistics,
-            self.statistics.throughput,
-            self.layout.output_count,
-        )
+        statistics = self.statistics
+        throughput = statistics.throughput
+        output_count = self.layout.output_count
         bandwidth_ratio = CPU_THROUGHPUT.bytes / throughput.bytes
         if statistics.is_sparse:
             product_cost = statistics.stored_count * (0.5 + 0.1 * output_count) * bandwidth_ratio

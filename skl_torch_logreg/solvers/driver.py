@@ -17,7 +17,6 @@ from ..objective.tolerance import POLISH_TOLERANCE, Tolerance
 from ..operators.dense import EXTENDED_EPSILON_RATIO
 from .certifier import GapCertifier, StopProposal
 from .continuation import follow_ridge_path, is_nearly_separable
-from .costs import Costs
 from .line_search import compute_slope, search_line
 from .objective import Objective, State
 from .precision import FLOAT64, Float64RequiredError, select_precision
@@ -63,7 +62,7 @@ class Solver:
         self._should_polish = (
             tolerance.is_strict
             and not self._is_batch
-            and Costs.from_objective(objective).has_negligible_hessian_cost
+            and objective.costs.has_negligible_hessian_cost
         )
         self._state: State | None = None
         self._min_value = math.inf

@@ -7,6 +7,7 @@ import torch
 from numpy.typing import NDArray
 from scipy.linalg import lapack
 from torch import Tensor
+from torch.linalg import solve_triangular
 
 from ..objective.errors import OutOfRangeError
 from ..operators.tensors import read_scalars
@@ -16,6 +17,7 @@ from ..operators.tensors import read_scalars
 MIN_PIVOT = {torch.float32: 1e-4, torch.float64: 1e-10}
 DAMPING = 1e-15  # relative to the diagonal; exceeds float64 rounding error
 MIN_DIAGONAL = 1e-250  # for an empty column
+_MAX_COPIED_FACTOR_ENTRIES = 80**2
 
 
 def try_cholesky(matrix: Tensor, product_dtype: torch.dtype = torch.float64) -> Tensor | None:
@@ -45,15 +47,18 @@ def compute_damped_cholesky(matrix: Tensor) -> Tensor:
 
 def solve(cholesky_factor: Tensor, vector: Tensor) -> Tensor:
     """Solve `cholesky_factor @ cholesky_factor.T @ x = vector`."""
-    if cholesky_factor.ndim > 2 or len(cholesky_factor) <= 80:  # one call, but it copies the factor
-        return torch.cholesky_solve(vector.unsqueeze(-1), cholesky_factor).squeeze(-1)
-    forward_solution = torch.linalg.solve_triangular(
-        cholesky_factor, vector.unsqueeze(1), upper=False
-    )
-    solution: Tensor = torch.linalg.solve_triangular(
-        cholesky_factor.T, forward_solution, upper=True
-    )
-    return solution.squeeze(1)
+    column = vector.unsqueeze(-1)
+    if cholesky_factor.numel() <= _MAX_COPIED_FACTOR_ENTRIES:  # one call, but it copies the factor
+        return torch.cholesky_solve(column, cholesky_factor).squeeze(-1)
+    column = solve_triangular(cholesky_factor, column, upper=False)
+    return solve_triangular(cholesky_factor.mT, column, upper=True).squeeze(-1)
+
+
+def invert(cholesky_factors: Tensor) -> Tensor:
+    """The inverses of a stack of matrices."""
+    identity = cholesky_factors.new_ones(cholesky_factors.shape[-1]).diag()
+    inverse_factors = solve_triangular(cholesky_factors, identity, upper=False)
+    return torch.bmm(inverse_factors.mT, inverse_factors)
 
 
 def compute_pivoted_cholesky(

@@ -61,8 +61,7 @@ def select_least_norm_optimum(
 
 
 def _compute_gram(block: Block) -> Tensor:
-    ones = torch.ones(block.design.shape[0], 1, dtype=torch.float64, device=block.design.device)
-    return block.design.compute_grams(block.loss.apply_sample_weight(ones))[0]
+    return block.design.compute_grams(block.loss.get_row_weights())[0]
 
 
 def _find_null_directions(objective: Objective, indices: Tensor) -> Array:

@@ -7,7 +7,9 @@ from torch import Tensor
 
 from ..objective.layout import Layout
 from ..objective.norm_hessian import NormHessian
+from ..objective.penalty import Penalty
 from .basis import COLLINEARITY_TOLERANCE, Basis, find_basis
+from .conjugate_gradients import LinearMap
 from .factorization import (
     DAMPING,
     MIN_DIAGONAL,
@@ -55,9 +57,7 @@ class SmoothSystem:
         cls, objective: Objective, hessian: Tensor, dtype: torch.dtype
     ) -> "SmoothSystem | None":
         layout = objective.layout
-        if (
-            layout.output_count > 1
-        ):  # steps are centred over classes, so remove the ridge on the mean
+        if layout.output_count > 1:  # steps are centred over classes, so their mean has no ridge
             _get_diagonal_blocks(hessian, layout.output_count).sub_(
                 objective.penalty.ridge[:: layout.output_count] / layout.output_count
             )
@@ -168,6 +168,14 @@ class FreeSetSystem:
         upper: Tensor = torch.linalg.qr(torch.cat(roots), mode="r").R
         return upper.T
 
+    def create_solver(self, penalty: Penalty, params: Tensor) -> LinearMap:
+        """A product with the inverse Hessian on the free set at `params`, and zero elsewhere."""
+        free_set = penalty.compute_free_set_mask(params).nonzero()[:, 0]
+        cholesky_factor = self.factorize(free_set, penalty.compute_norm_hessian(params))
+        return lambda vector: torch.zeros_like(vector).index_copy_(
+            0, free_set, solve(cholesky_factor, vector[free_set])
+        )
+
     def multiply(self, vector: Tensor) -> Tensor:
         if self.root is None or self.diagonal is None:
             return self.hessian @ vector
@@ -186,10 +194,13 @@ def regularize_softmax_null_space(hessian: Tensor, output_count: int) -> Tensor:
     """Add curvature, in place, along the softmax null space (equal shifts of all classes).
 
     It is proportional to each class's curvature, so that small curvatures are not lost to rounding.
+    Leading axes index problems.
     """
     if output_count > 1:
         curvatures, proportions = _compute_class_curvatures(hessian, output_count)
-        _get_diagonal_blocks(hessian, output_count).addcmul_(curvatures.T[:, None], proportions.T)
+        _get_diagonal_blocks(hessian, output_count).addcmul_(
+            curvatures.mT.unsqueeze(-2), proportions.mT.unsqueeze(-3)
+        )
     return hessian
 
 
@@ -204,15 +215,16 @@ def _compute_projected_root(hessian: Tensor, output_count: int) -> Tensor:
 
 
 def _compute_class_curvatures(hessian: Tensor, output_count: int) -> tuple[Tensor, Tensor]:
-    curvatures = hessian.diagonal().view(-1, output_count).clamp_min(MIN_DIAGONAL)
-    return curvatures, curvatures / curvatures.sum(1, keepdim=True)
+    curvatures = (
+        hessian.diagonal(0, -2, -1).unflatten(-1, (-1, output_count)).clamp_min(MIN_DIAGONAL)
+    )
+    return curvatures, curvatures / curvatures.sum(-1, keepdim=True)
 
 
 def _get_diagonal_blocks(hessian: Tensor, output_count: int) -> Tensor:
     """A view of each column's block, of shape (n_outputs, n_outputs, n_columns)."""
-    return hessian.view(-1, output_count, len(hessian) // output_count, output_count).diagonal(
-        0, 0, 2
-    )
+    shape = -1, output_count
+    return hessian.unflatten(-1, shape).unflatten(-3, shape).diagonal(0, -4, -2)
 
 
 def _compute_masked_loss_hessian(objective: Objective, state: State, basis: Basis) -> Tensor:

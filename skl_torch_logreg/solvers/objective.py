@@ -16,6 +16,7 @@ from ..operators.data import Data
 from ..operators.shard import Block, Point
 from ..operators.tensors import read_scalars
 from .basis import Basis
+from .costs import Costs
 
 
 @dataclass
@@ -52,6 +53,10 @@ class Objective:
     @property
     def layout(self) -> Layout:
         return self.data.layout
+
+    @cached_property
+    def costs(self) -> Costs:
+        return Costs(self.data.statistics, self.layout, self.data.dtype == torch.float32)
 
     @cached_property
     def may_separate(self) -> bool:

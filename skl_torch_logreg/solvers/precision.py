@@ -6,7 +6,6 @@ from dataclasses import dataclass
 import torch
 
 from ..objective.tolerance import Tolerance
-from .costs import Costs
 from .objective import Objective
 
 MIN_FLOAT32_GAP = 1e-8  # relative; smaller gaps are below the rounding error of float32 logits
@@ -30,9 +29,7 @@ FLOAT64 = Precision()
 def select_precision(objective: Objective, tolerance: Tolerance) -> Precision:
     data = objective.data
     output_count = objective.layout.output_count * math.prod(data.problem_shape)
-    if (
-        Costs.from_objective(objective).has_cheap_hessian and not data.problem_shape
-    ) or not objective.is_convex:
+    if (objective.costs.has_cheap_hessian and not data.problem_shape) or not objective.is_convex:
         return FLOAT64
     logits_dtype = data.dtype
     # With many classes, faster products outweigh converting float64 rows on every pass.

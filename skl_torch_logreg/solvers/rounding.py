@@ -7,10 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..objective.centering import Centering
 from ..objective.tolerance import Tolerance
 from ..operators.shard import Block, Point
-from .costs import Costs
 from .newton_system import FreeSetSystem
 from .objective import Objective, State
 from .starts import Subproblem
@@ -66,7 +64,7 @@ class RoundingEvaluator:
         """If rounding `state` to float32 exceeds `tolerance`, look for one with a lower value."""
         if (
             self.exceeds_tolerance(state, lower_bound, tolerance)
-            and Costs.from_objective(self._objective).can_factorize
+            and self._objective.costs.can_factorize
         ):
             state = self._round_if_better(state, self._objective, self.evaluate_in_float64(state))
         if self.exceeds_tolerance(state, lower_bound, tolerance):
@@ -82,7 +80,7 @@ class RoundingEvaluator:
         return state
 
     def _round_if_better(self, state: State, objective: Objective, optimum: State) -> State:
-        can_factorize = Costs.from_objective(objective).can_factorize
+        can_factorize = objective.costs.can_factorize
         params = round_to_float32(objective, optimum) if can_factorize else optimum.params
         rounded = self._objective.evaluate(self._apply_rounding(params))
         if not rounded.value < self.compute_returned_value(state):
@@ -116,8 +114,8 @@ def round_to_float32(objective: Objective, state: State) -> Tensor:
     It helps where large terms cancel, such as those of a year and its square. The parameters whose
     rounding error changes the logits most are rounded first.
     """
-    center, layout = objective.data.center, objective.layout
-    centering = Centering(layout, None if center is None else center[:, None])
+    layout = objective.layout
+    centering = objective.data.centering
     raw = centering.to_original_params(state.params.clone())
     if layout.output_count > 1 and objective.has_free_intercepts:
         raw[layout.coef_count :] -= raw[layout.coef_count :].mean()

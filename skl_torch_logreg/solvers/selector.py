@@ -10,11 +10,11 @@ from ..operators.data import LocalData
 from ..operators.hardware import CPU_THROUGHPUT
 from ..operators.problem_axis import SharedOperator
 from ..operators.shard import Shard
-from .costs import MAX_EXPLICIT_PARAMS, TYPICAL_CG_ITERATIONS, Costs
+from .costs import MAX_EXPLICIT_PARAMS, TYPICAL_CG_ITERATIONS
 from .objective import Objective
 from .precision import Precision
 from .preconditioners.class_blocks import ClassBlocks
-from .preconditioners.diagonal import FixedDiagonal
+from .preconditioners.diagonal import DiagonalPreconditioner
 from .preconditioners.mean_hessian import MeanHessian
 from .preconditioners.sampled_hessian import SampledHessian, get_initial_sample_size
 from .steps.base import Step
@@ -32,7 +32,7 @@ class ProblemProperties:
     """The properties of a problem that determine its method."""
 
     def __init__(self, objective: Objective) -> None:
-        self._objective, self.costs = objective, Costs.from_objective(objective)
+        self._objective, self.costs = objective, objective.costs
         self.is_nearly_separable = False
         self.has_orthogonal_columns = objective.cache.has_orthogonal_columns
         self.is_smooth = objective.penalty.is_smooth
@@ -129,7 +129,7 @@ METHODS = (
     Candidate(
         Method("torch", "lbfgs", "diagonal"),
         lambda properties: properties.sampled_hessian_passes > 1 and properties.is_uncorrelated,
-        lambda objective, _: LBFGS(objective, FixedDiagonal(objective)),
+        lambda objective, _: LBFGS(objective, DiagonalPreconditioner(objective)),
         20,
         True,
     ),
@@ -176,14 +176,11 @@ METHODS = (
         Method("torch", "newton-cg", "exact block"),
         lambda properties: properties.is_smooth and not properties.can_factorize,
         lambda objective, precision: StiffBlockStep(
-            NewtonCG(
-                objective,
-                precision,
-                ClassBlocks(objective, precision, is_newton=True)
-                if ProblemProperties(objective).supports_class_blocks
-                else None,
-                is_strict=True,
-            )
+            objective,
+            precision,
+            ClassBlocks(objective, precision, is_newton=True)
+            if ProblemProperties(objective).supports_class_blocks
+            else None,
         ),
     ),
     Candidate(
@@ -202,7 +199,7 @@ BATCH_METHODS = (
     Candidate(
         Method("torch", "lbfgs", "diagonal"),
         lambda properties: properties.has_orthogonal_columns,
-        lambda objective, _: LBFGS(objective, FixedDiagonal(objective)),
+        lambda objective, _: LBFGS(objective, DiagonalPreconditioner(objective)),
     ),
     Candidate(
         Method("torch", "newton-cg", "mean Hessian"),

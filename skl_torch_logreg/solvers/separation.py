@@ -7,7 +7,6 @@ from torch import Tensor
 
 from ..objective.tensor_math import compute_row_medians
 from ..operators.shard import Block, Point
-from .costs import Costs
 from .factorization import compute_damped_cholesky, solve
 from .objective import Objective, State
 
@@ -77,7 +76,7 @@ class SeparationTest:
         if self.features is not None or not objective.may_separate:
             return
         unpenalized = layout.find_features(objective.penalty.is_unpenalized)
-        if Costs.from_objective(objective, len(unpenalized)).can_factorize:
+        if objective.costs.restrict(len(unpenalized)).can_factorize:
             indices = layout.get_parameter_indices(unpenalized)
             restricted = (
                 objective
@@ -123,8 +122,8 @@ def find_separating_features(objective: Objective, candidate: Tensor) -> Tensor 
     max_effect = layout.split(effects)[0].max()
     for cutoff in _CUTOFFS:
         direction = candidate * (effects >= cutoff * max_effect)
-        counts = data.sum_blocks(_count_margins, direction).tolist()
-        if any(positive_count and not negative_count for negative_count, positive_count in counts):
+        negative_counts, positive_counts = data.sum_blocks(_count_margins, direction)
+        if ((positive_counts > 0) & (negative_counts == 0)).any():
             feature_effects = layout.split(effects)[0].amax(1)
             reported_count = int((feature_effects >= max(cutoff, 1e-3) * max_effect).sum())
             return feature_effects.topk(reported_count).indices
@@ -156,31 +155,18 @@ def _compute_squared_norms(objective: Objective) -> Tensor:
     )
 
 
-def _get_weighted_row_mask(block: Block) -> Tensor:
-    ones = torch.ones((block.design.shape[0], 1), dtype=torch.float64, device=block.design.device)
-    return block.loss.apply_sample_weight(ones).sign()
-
-
 def _compute_column_squares(block: Block) -> Tensor:
     """For each column, and then for a column of ones."""
-    row_mask = _get_weighted_row_mask(block)
+    row_mask = block.loss.get_row_weights().sign()
     return torch.cat((block.design.compute_squared_sums(row_mask), row_mask.sum(0, keepdim=True)))
 
 
-def _count_margins(block: Block, direction: Tensor) -> Tensor:
-    margins = block.loss.compute_margins(
-        block.forward(block.design, direction)
-    ) * _get_weighted_row_mask(block)
+def _count_margins(block: Block, direction: Tensor) -> tuple[Tensor, Tensor]:
+    """The numbers of negative and of positive margins, under each pair of tolerances."""
+    margins = block.loss.compute_margins(block.forward(block.design, direction))
+    margins *= block.loss.get_row_weights().sign()
     terms = block.forward(block.design.compute_abs_power(1, torch.float64), direction.abs())
     row_scales = terms.amax(1, keepdim=True)
-    return torch.stack(
-        [
-            torch.stack(
-                (
-                    (margins < -negative_tolerance * row_scales).sum(),
-                    (margins > positive_tolerance * row_scales).sum(),
-                )
-            )
-            for negative_tolerance, positive_tolerance in _MARGIN_TOLERANCES
-        ]
-    )
+    negative_counts = [(margins < -limit * row_scales).sum() for limit, _ in _MARGIN_TOLERANCES]
+    positive_counts = [(margins > limit * row_scales).sum() for _, limit in _MARGIN_TOLERANCES]
+    return torch.stack(negative_counts), torch.stack(positive_counts)

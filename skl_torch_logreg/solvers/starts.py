@@ -10,9 +10,8 @@ from ..objective.penalty import Penalty
 from ..objective.tolerance import Tolerance
 from ..operators.data import LocalData
 from ..operators.dense import DenseDesign
-from ..operators.row_space import compute_dual_coef, factorize_rows
+from ..operators.row_space import compute_dual_coef, factorize_design
 from ..operators.shard import Shard
-from ..operators.tensors import split_range
 from .costs import TYPICAL_CG_ITERATIONS, Costs
 from .objective import Objective
 
@@ -67,11 +66,7 @@ def _create_row_space_subproblem(objective: Objective, tolerance: Tolerance) -> 
     if not isinstance(data, LocalData) or data.statistics.is_sparse or not ridge.all():
         return None
     design, inverse_ridge = data.shard.design, ridge[:, :1].reciprocal()
-    cholesky_factor = factorize_rows(
-        design.select_columns(column_slice).to_dense(torch.float64)
-        * inverse_ridge[column_slice].T.sqrt()
-        for column_slice in split_range(feature_count, 2**21 // row_count)
-    )
+    cholesky_factor = factorize_design(design, inverse_ridge[:, 0].sqrt())
     reduced_layout = replace(layout, feature_count=row_count)
     reduced_design = DenseDesign(cholesky_factor.contiguous(), design.device)
     shard = Shard(reduced_design, replace(data.shard.loss, dtype=torch.float64), reduced_layout)

@@ -5,14 +5,15 @@ from torch import Tensor
 from torch.nn.functional import embedding, embedding_bag
 
 from ...objective.centering import Centering
-from ...objective.curvature import MultinomialCurvature
 from ...objective.tuning import TUNING
 from ...operators.sampling import sample_capped_indices
 from ...operators.shard import Block, Point, Shard
 from ...operators.tensors import MAX_COPIED_ENTRIES, matmul
-from ..costs import MAX_EXPLICIT_PARAMS, Costs
+from ..costs import MAX_EXPLICIT_PARAMS
+from ..factorization import invert
 from ..objective import Objective, State
 from ..precision import Precision
+from .base import Preconditioner
 from .principal_directions import compute_principal_directions
 
 _SAMPLES_PER_DIRECTION = 6
@@ -20,7 +21,7 @@ _MAX_PRODUCTS_PER_STEP = 40
 _SHRINKAGE = 0.003  # towards the pooled covariance, since a sampled block can be singular
 
 
-class ClassBlocks:
+class ClassBlocks(Preconditioner):
     """The Hessian without the coupling between classes, in the principal directions of X.
 
     Each class centres the features at their curvature-weighted mean, and estimates a dense block on
@@ -36,18 +37,17 @@ class ClassBlocks:
         self._value_at_last_build = float("inf")
         self._iterations_since_build = 20
 
-    def update(self, state: State, predicted_decrease: float, iteration_count: int = 1) -> bool:
-        """`iteration_count` is the number of calls of `solve` since the last update."""
-        self._iterations_since_build += iteration_count
+    def update(self, state: State, predicted_decrease: float, solve_count: int) -> bool:
+        self._iterations_since_build += solve_count
         value_ratio = state.value / self._value_at_last_build
         if self._is_newton:
             min_iterations = 0 if value_ratio < 0.99 else 20
         else:
             min_iterations = 5 if value_ratio < 0.95 else 20
-        has_grown = self._is_newton and self._grow_rank(iteration_count)
+        has_grown = self._is_newton and self._grow_rank(solve_count)
         if self._iterations_since_build < min_iterations and not has_grown:
             return False
-        self.build(state)
+        self._build(state)
         return True
 
     def _grow_rank(self, product_count: int) -> bool:
@@ -68,8 +68,7 @@ class ClassBlocks:
         self._rank = objective.cache.grown_rank = rank
         return True
 
-    @property
-    def pruning_threshold(self) -> float:
+    def compute_pruning_threshold(self) -> float:
         """The curvature at which a typical row's Hessian term is negligible beside the ridge."""
         ridge = self._objective.layout.split(self._objective.penalty.ridge)[0][:, 0]
         squared_norm = (self._basis.column_variances / ridge).nan_to_num_(0.0).sum()
@@ -90,7 +89,7 @@ class ClassBlocks:
         )
         return self._centering.to_original_params(step).to(vector.dtype).mul_(norm)
 
-    def build(self, state: State) -> None:
+    def _build(self, state: State) -> None:
         objective, rank, point = self._objective, self._rank, state.point
         data, layout = objective.data, objective.layout
         is_first = self._value_at_last_build == float("inf")
@@ -138,7 +137,7 @@ class ClassBlocks:
 
 def _compute_one_pass_rank(objective: Objective) -> float:
     """The number of leading directions for which a build costs about one pass over X."""
-    cost_per_class = Costs.from_objective(objective).evaluation_cost / objective.layout.output_count
+    cost_per_class = objective.costs.evaluation_cost / objective.layout.output_count
     return float((6 * cost_per_class) ** (1 / 3))
 
 
@@ -152,20 +151,12 @@ def _invert_blocks(blocks: Tensor) -> Tensor:
     identity = torch.eye(blocks.shape[1], dtype=blocks.dtype, device=blocks.device)
     if info.any():  # indefinite from rounding error: fall back to a diagonal
         cholesky_factors[info > 0] = blocks[info > 0].abs().sum(2, keepdim=True).sqrt() * identity
-    inverse_factors = torch.linalg.solve_triangular(cholesky_factors, identity, upper=False)
-    return torch.bmm(inverse_factors.mT, inverse_factors)
+    return invert(cholesky_factors)
 
 
 def _compute_class_curvatures(block: Block, point: Point) -> Tensor:
-    """Curvature per class, increased where the true class is improbable, as it will grow there."""
-    curvature = block.compute_curvature(point)
-    if not isinstance(curvature, MultinomialCurvature):
-        return curvature.compute_output_curvature()
-    label_probabilities = curvature.probabilities.gather(1, curvature.labels)
-    label_curvatures = block.loss.apply_sample_weight(
-        (1 - label_probabilities).mul_(label_probabilities.clamp_min(0.25))
-    )
-    return curvature.compute_output_curvature().scatter_(1, curvature.labels, label_curvatures)
+    sample_weight = block.loss.get_row_weights().to(block.loss.dtype)
+    return block.compute_curvature(point).compute_block_weights(sample_weight)
 
 
 def _compute_class_moments(

@@ -1,5 +1,8 @@
 """Jacobi preconditioners on centred columns."""
 
+import math
+from dataclasses import dataclass
+
 import torch
 from torch import Tensor
 
@@ -10,11 +13,12 @@ from ...operators.tensors import read_scalars
 from ..costs import MAX_EXPLICIT_PARAMS
 from ..objective import Objective, State
 from ..precision import Float64RequiredError
+from .base import Preconditioner
 
 _MAX_FLOAT32_ENTRY = 1e20
 # Per row, relative to the mean loss. Otherwise a column whose few rows are all saturated has no
 # curvature and dominates each step.
-_MIN_CURVATURE = 1e-4
+MIN_CURVATURE = 1e-4
 _STIFFNESS_RATIO = 1e4  # a column's curvature-to-penalty ratio, relative to the median
 
 
@@ -46,37 +50,30 @@ class CenteredDiagonal:
         self.centering = Centering(layout, None if means is None else means.to(dtype))
         self.inverse = inverse.to(dtype)
 
-    @classmethod
-    def from_state(
-        cls, objective: Objective, state: State, dtype: torch.dtype, loss_scale: float = 1.0
-    ) -> "CenteredDiagonal":
-        return cls(
-            objective, objective.apply_curvature_floor(state, _MIN_CURVATURE), dtype, loss_scale
-        )
+
+@dataclass
+class DiagonalPreconditioner(Preconditioner):
+    """A `CenteredDiagonal` that is computed again after `max_age` iterations."""
+
+    objective: Objective
+    dtype: torch.dtype = torch.float64
+    loss_scale: float = 1.0
+    max_age: float = math.inf
+    _age: float = math.inf
+
+    def update(self, state: State, predicted_decrease: float, solve_count: int) -> bool:
+        self._age += solve_count
+        if self._age < self.max_age:
+            return False
+        point = self.objective.apply_curvature_floor(state, MIN_CURVATURE)
+        self._diagonal = CenteredDiagonal(self.objective, point, self.dtype, self.loss_scale)
+        self._age = 0
+        return True
 
     def solve(self, vector: Tensor) -> Tensor:
-        return self.centering.to_original_params(
-            self.centering.to_centered_gradient(vector.clone()).mul_(self.inverse)
-        )
-
-
-class FixedDiagonal:
-    """A diagonal computed once, for L-BFGS on nearly uncorrelated columns."""
-
-    is_well_scaled = True
-
-    def __init__(self, objective: Objective) -> None:
-        self._objective = objective
-        self._diagonal: CenteredDiagonal | None = None
-
-    def update(self, state: State, predicted_decrease: float) -> bool:
-        if self._diagonal is None:
-            self._diagonal = CenteredDiagonal.from_state(self._objective, state, torch.float64)
-        return False
-
-    def solve(self, vector: Tensor) -> Tensor:
-        assert self._diagonal is not None
-        return self._diagonal.solve(vector)
+        centering = self._diagonal.centering
+        gradient = centering.to_centered_gradient(vector.clone())
+        return centering.to_original_params(gradient.mul_(self._diagonal.inverse))
 
 
 def find_stiff_features(objective: Objective, state: State) -> Tensor:

@@ -9,23 +9,22 @@ from ...operators.problem_axis import SharedOperator
 from ...operators.shard import Block, Point
 from ..objective import Objective, State
 from ..precision import Precision
+from .base import Preconditioner
 
 _REBUILD_RATIO = 0.7  # of the objective to its value at the last build
 _DAMPING = 1e-5  # relative to the diagonal; exceeds float32 rounding error
 
 
-class MeanHessian:
-    pruning_threshold = 0.0
-
+class MeanHessian(Preconditioner):
     def __init__(self, objective: Objective, precision: Precision) -> None:
         self._objective = objective
         self._dtype = precision.hessian_products
         self._value_at_last_build = np.inf
 
-    def update(self, state: State, predicted_decrease: float, iteration_count: int) -> None:
+    def update(self, state: State, predicted_decrease: float, solve_count: int) -> bool:
         layout, value = self._objective.layout, np.mean(state.value)
         if value > _REBUILD_RATIO * self._value_at_last_build:
-            return
+            return False
         self._value_at_last_build = value
         totals, sums, grams = self._objective.data.sum_blocks(
             _compute_moments, state.point, self._dtype
@@ -40,6 +39,7 @@ class MeanHessian:
             self._centering = Centering(layout, means.to(self._dtype))
         self._inverse_totals = totals.reciprocal().to(self._dtype)[:, : layout.intercept_count]
         self._inverses = torch.linalg.inv_ex(blocks)[0].to(self._dtype)
+        return True
 
     def solve(self, vectors: Tensor) -> Tensor:
         layout = self._objective.layout

@@ -9,35 +9,34 @@ from ..costs import Costs
 from ..newton_system import SmoothSystem, find_basis_at_state
 from ..objective import Objective, State
 from ..precision import Precision
+from .base import Preconditioner
 
 _MAX_REBUILD_INTERVAL = 12  # iterations, so that several builds fit into the default max_iter
 
 
-class SampledHessian:
+class SampledHessian(Preconditioner):
     """With m rows, an iteration shrinks the gap by about n_features / m.
 
     If convergence is much slower, the Hessian is rebuilt from twice as many rows, so the limit is
     Newton's method. The rebuild interval grows with the cost of a build.
     """
 
-    is_well_scaled = True
-
     def __init__(self, objective: Objective, precision: Precision) -> None:
         self._objective, self._dtype = objective, precision.hessians
-        self._costs = Costs.from_objective(objective)
+        self._costs = objective.costs
         self._sample_size = get_initial_sample_size(self._costs)
         self._basis: Basis | None = None
         self._last_decrease, self._iterations_until_rebuild = math.inf, 0.0
         self._is_built = False
 
-    def update(self, state: State, predicted_decrease: float) -> bool:
+    def update(self, state: State, predicted_decrease: float, solve_count: int) -> bool:
         expected_rate = self._objective.layout.feature_count / self._sample_size
         is_slow = predicted_decrease > min(max(2 * expected_rate, 0.1), 0.5) * self._last_decrease
         self._last_decrease = predicted_decrease
         self._iterations_until_rebuild -= 1
         if self._is_built and (self._iterations_until_rebuild > 0 or not is_slow):
             return False
-        self._sample_size *= 1 + self._is_built
+        self._sample_size *= 2 if self._is_built else 1
         self._system = self._build_system(state)
         self._is_built = True
         self._last_decrease = math.inf

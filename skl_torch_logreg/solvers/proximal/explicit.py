@@ -21,12 +21,13 @@ _INTERPRETED_SECONDS_PER_ENTRY = 1.5e-6  # of the Hessian
 
 def minimize_exactly(objective: Objective, state: State, start: Tensor) -> Tensor:
     """The step from `start`, where the model's gradient is `state.gradient`, to its minimiser."""
-    system, gradient = FreeSetSystem.from_state(objective, state), state.gradient
-    if system.basis is not None:
-        gradient = system.basis.remove_null_space_noise(gradient, objective.penalty.ridge * start)
+    system = FreeSetSystem.from_state(objective, state)
+    if (basis := system.basis) is not None:
+        gradient = basis.remove_null_space_noise(state.gradient, objective.penalty.ridge * start)
+        state = State(state.point, state.value, gradient)
     if system.root is None:
         system.hessian.diagonal().mul_(1 + DAMPING)
-    return minimize_explicit_model(objective, state, system, start, gradient, 1e-3, is_final=True)
+    return minimize_explicit_model(objective, state, system, start, 1e-3, is_final=True)
 
 
 def minimize_explicit_model(
@@ -34,15 +35,14 @@ def minimize_explicit_model(
     state: State,
     system: FreeSetSystem,
     start: Tensor,
-    gradient: Tensor,
     relative_decrease: float,
     is_final: bool,
 ) -> Tensor:
     """Coordinate descent needs a separable penalty, so groups take proximal gradient steps."""
     if isinstance(objective.penalty, GroupPenalty):
-        model = FactorizedQuadratic(objective, state, system, start, gradient)
+        model = FactorizedQuadratic(objective, state, system, start)
         return model.minimize(relative_decrease, is_final=True, max_gradient_steps=2)
-    return ActiveSet(objective.penalty, system, start, gradient).minimize(
+    return ActiveSet(objective.penalty, system, start, state.gradient).minimize(
         relative_decrease, is_final
     )
 

@@ -10,7 +10,7 @@ from ...objective.tuning import TUNING
 from ...operators.tensors import read_scalars
 from ..conjugate_gradients import iterate_conjugate_gradients
 from ..objective import Objective, State
-from ..preconditioners.diagonal import CenteredDiagonal
+from ..preconditioners.diagonal import MIN_CURVATURE, CenteredDiagonal
 
 _TRIAL_STEP_SIZES = (1.0, 0.3, 0.1)
 _MAX_BACKTRACKS = 10
@@ -25,7 +25,8 @@ class ImplicitQuadratic:
 
     def __init__(self, objective: Objective, state: State) -> None:
         self._objective, self._penalty, self._point = objective, objective.penalty, state.point
-        self._diagonal = CenteredDiagonal.from_state(objective, state, torch.float64)
+        point = objective.apply_curvature_floor(state, MIN_CURVATURE)
+        self._diagonal = CenteredDiagonal(objective, point, torch.float64)
         self._centering = self._diagonal.centering
         self._params = self._start = state.params
         self._gradient = self._centering.to_centered_gradient(state.gradient.clone())

@@ -4,7 +4,6 @@ from abc import ABC, abstractmethod
 
 from torch import Tensor
 
-from ..costs import Costs
 from ..objective import Objective, State
 
 
@@ -13,7 +12,7 @@ class Step(ABC):
 
     def __init__(self, objective: Objective) -> None:
         self.objective = objective
-        self.costs = Costs.from_objective(objective)
+        self.costs = objective.costs
         self.total_cost = 0.0  # estimated from `costs`; `MethodSelector.record_step` resets it
 
     @abstractmethod

@@ -1,7 +1,7 @@
 """L-BFGS with a preconditioner as the initial inverse Hessian."""
 
 from collections import deque
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 from torch import Tensor
@@ -10,20 +10,10 @@ from torch.linalg import vecdot
 from ...operators.tensors import read_scalars, scale_problems
 from ..certificate import estimate_duality_gap
 from ..objective import Objective, State
+from ..preconditioners.base import Preconditioner
 from .base import Step
 
 _HISTORY_SIZE = 5
-
-
-class Preconditioner(Protocol):
-    # If True, the latest curvature pair sets the initial scaling. If False, the scaling is a
-    # damping factor that adapts gradually to the curvature along the steps.
-    is_well_scaled: bool
-
-    def update(self, state: State, predicted_decrease: float) -> bool:
-        """Rebuild at `state` if needed. Return True if the L-BFGS history is then obsolete."""
-
-    def solve(self, vector: Tensor) -> Tensor: ...
 
 
 class LBFGS(Step):
@@ -38,7 +28,7 @@ class LBFGS(Step):
         self._cached_direction: Tensor | None = None
 
     def compute_direction(self, state: State, target_gap: float) -> Tensor:
-        if self.preconditioner.update(state, self._predicted_decrease):
+        if self.preconditioner.update(state, self._predicted_decrease, 1):
             self._pairs.clear()
             self._cached_direction, self._scale = None, self._damping
         direction, self._cached_direction = self._cached_direction, None

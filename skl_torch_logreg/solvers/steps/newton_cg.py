@@ -14,9 +14,8 @@ from ...operators.tensors import read_scalars, scale_problems
 from ..conjugate_gradients import CGState, iterate_conjugate_gradients
 from ..objective import Objective, State
 from ..precision import Float64RequiredError, Precision
-from ..preconditioners.class_blocks import ClassBlocks
-from ..preconditioners.diagonal import CenteredDiagonal
-from ..preconditioners.mean_hessian import MeanHessian
+from ..preconditioners.base import Preconditioner
+from ..preconditioners.diagonal import DiagonalPreconditioner
 from .base import Step
 
 _MAX_CG_ITERATIONS = {torch.float32: 300, torch.float64: 1000}
@@ -28,39 +27,35 @@ _MAX_DIAGONAL_AGE = 8
 
 
 class NewtonCG(Step):
-    def __init__(
-        self,
-        objective: Objective,
-        precision: Precision,
-        blocks: ClassBlocks | MeanHessian | None = None,
-        is_strict: bool = False,
-    ) -> None:
-        """Without `blocks`, the preconditioner is a diagonal.
+    max_forcing_term = 0.5
 
-        `is_strict` tightens the forcing term, for a fit that has few iterations left.
-        """
+    def __init__(
+        self, objective: Objective, precision: Precision, blocks: Preconditioner | None = None
+    ) -> None:
+        """Without `blocks`, the preconditioner is a diagonal."""
         super().__init__(objective)
-        self._blocks, self._dtype = blocks, precision.hessian_products
-        self._max_forcing_term = 0.01 if is_strict else 0.5
-        self._product_count, self._pruning_threshold = _MAX_DIAGONAL_AGE, 0.0
+        self._dtype = precision.hessian_products
+        self.preconditioner = blocks or DiagonalPreconditioner(
+            objective, self._dtype, _DIAGONAL_LOSS_SCALE, _MAX_DIAGONAL_AGE
+        )
+        self._product_count = 0  # of the last direction
         self._inverse_ridge = objective.penalty.ridge.reciprocal().nan_to_num_(posinf=0.0)
 
     def compute_direction(self, state: State, target_gap: float) -> Tensor:
         objective = self.objective
-        self._update_preconditioner(state)
+        self.preconditioner.update(state, 0.0, self._product_count)
         scale = state.value**0.5  # prevents float32 underflow for a small objective value
         rhs = scale_problems(state.gradient, -1 / scale).to(self._dtype)
-        multiply = partial(
-            objective.multiply_hessian,
-            replace(state.point, pruning_threshold=self._pruning_threshold),
-        )
-        max_iterations, solve = _MAX_CG_ITERATIONS[self._dtype], self._preconditioner.solve
+        pruning_threshold = self.preconditioner.compute_pruning_threshold()
+        point = replace(state.point, pruning_threshold=pruning_threshold)
+        multiply = partial(objective.multiply_hessian, point)
+        max_iterations, solve = _MAX_CG_ITERATIONS[self._dtype], self.preconditioner.solve
         cg_state = CGState(torch.zeros_like(rhs), rhs)
         for cg_state in iterate_conjugate_gradients(multiply, solve, rhs, max_iterations):
             if self._should_stop_cg(cg_state, target_gap / state.value / 2):
                 break
         self.total_cost += cg_state.iteration_count * self.costs.evaluation_cost
-        self._product_count += cg_state.iteration_count
+        self._product_count = cg_state.iteration_count
         if self._dtype == torch.float32 and cg_state.iteration_count in (0, max_iterations):
             raise Float64RequiredError
         return scale_problems(
@@ -72,9 +67,7 @@ class NewtonCG(Step):
             return predicted_decrease
         gradient = scale_problems(after.gradient, after.value**-0.5).to(self._dtype)
         return (
-            read_scalars(vecdot(gradient, self._preconditioner.solve(gradient)))[0]
-            / 2
-            * after.value
+            read_scalars(vecdot(gradient, self.preconditioner.solve(gradient)))[0] / 2 * after.value
         )
 
     def _should_stop_cg(self, cg_state: CGState, relative_target_gap: float) -> bool:
@@ -82,7 +75,7 @@ class NewtonCG(Step):
 
         CG also stops once the residual's duality gap under the ridge is within the target.
         """
-        forcing_term = np.minimum(self._max_forcing_term, 3 * cg_state.decrease**0.25)
+        forcing_term = np.minimum(self.max_forcing_term, 3 * cg_state.decrease**0.25)
         has_converged = (
             cg_state.iteration_count * cg_state.last_decrease <= forcing_term * cg_state.decrease
         )
@@ -95,16 +88,3 @@ class NewtonCG(Step):
             return False
         (doubled_gap,) = read_scalars(cg_state.residual.square().double() @ self._inverse_ridge)
         return bool(np.all(doubled_gap <= 2 * relative_target_gap))
-
-    def _update_preconditioner(self, state: State) -> None:
-        self._preconditioner: ClassBlocks | MeanHessian | CenteredDiagonal
-        if self._blocks is not None:
-            self._blocks.update(state, 0.0, self._product_count)
-            self._product_count = 0
-            self._pruning_threshold = self._blocks.pruning_threshold
-            self._preconditioner = self._blocks
-        elif self._product_count >= _MAX_DIAGONAL_AGE:
-            self._preconditioner = CenteredDiagonal.from_state(
-                self.objective, state, self._dtype, _DIAGONAL_LOSS_SCALE
-            )
-            self._product_count = 0

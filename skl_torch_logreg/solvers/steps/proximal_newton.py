@@ -7,7 +7,6 @@ from torch import Tensor
 
 from ...objective.formulas import update_damping
 from ...objective.layout import Layout
-from ..costs import Costs
 from ..factorization import DAMPING
 from ..newton_system import FreeSetSystem
 from ..objective import Objective, State
@@ -66,7 +65,7 @@ class ProximalNewton(Step):
         return predicted_decrease * (self._convergence_rate or 1.0) ** 1.5
 
     def _minimize_model(self, objective: Objective, state: State) -> Tensor:
-        self.costs = costs = Costs.from_objective(objective)
+        self.costs = costs = objective.costs
         if self._is_exact and costs.can_factorize:
             self.total_cost += costs.estimate_exact_step_cost()
             return minimize_exactly(objective, state, state.params)
@@ -85,7 +84,7 @@ class ProximalNewton(Step):
             objective = objective.sample_rows(state.point, self._sample_size)
         hessian = objective.compute_hessian(state.point, torch.float64)
         hessian.diagonal().mul_(1 + DAMPING)  # nonsingular even with duplicate columns
-        model = FreeSetSystem(hessian), state.params, state.gradient
+        model = FreeSetSystem(hessian), state.params
         relative_decrease = min(0.01, (self._last_decrease / state.value) ** 0.5)
         return minimize_explicit_model(
             objective, state, *model, relative_decrease, self._is_near_optimum

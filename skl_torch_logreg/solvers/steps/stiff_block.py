@@ -8,29 +8,21 @@ from ..newton_system import SmoothSystem
 from ..objective import Objective, State
 from ..preconditioners.diagonal import find_stiff_features
 from ..proximal.explicit import minimize_exactly
-from .base import Step
+from .newton_cg import NewtonCG
 
 
-class StiffBlockStep(Step):
-    """Corrects each direction of `inner` by an exact minimisation over the stiff columns.
+class StiffBlockStep(NewtonCG):
+    """Corrects each direction by an exact minimisation over the stiff columns.
 
     Iterative methods do not resolve the difference between nearly collinear columns, such as two
     timestamps or raw powers, because it is tiny relative to their norms.
     """
 
-    def __init__(self, inner: Step) -> None:
-        super().__init__(inner.objective)
-        self._inner = inner
+    max_forcing_term = 0.01  # a fit that reaches this method has few iterations left
 
     def compute_direction(self, state: State, target_gap: float) -> Tensor:
-        direction = apply_stiff_block_correction(
-            self.objective, state, self._inner.compute_direction(state, target_gap)
-        )
-        self.total_cost, self._inner.total_cost = self._inner.total_cost, 0.0
-        return direction
-
-    def estimate_gap(self, before: State, after: State, predicted_decrease: float) -> float:
-        return self._inner.estimate_gap(before, after, predicted_decrease)
+        direction = super().compute_direction(state, target_gap)
+        return apply_stiff_block_correction(self.objective, state, direction)
 
 
 def apply_stiff_block_correction(objective: Objective, state: State, direction: Tensor) -> Tensor:
