@@ -169,6 +169,9 @@ def compute_dense_grams(values: Tensor, weights: Tensor) -> Tensor:
     augmented = torch.nn.functional.pad(values, (0, 1), value=1.0)
     if weights.shape[-1] == 1:
         return matmul(augmented.mul_(weights.sqrt()).mT, augmented).double().unsqueeze(-3)
+    if weights.shape[-1] > (width := augmented.shape[-1]):  # this temporary is then the smaller one
+        products = (augmented[..., None] * augmented[..., None, :]).flatten(-2)
+        return matmul(weights.mT, products).unflatten(-1, (width, width)).double()
     weighted = (weights[..., None] * augmented[..., None, :]).flatten(-2)
-    grams = matmul(augmented.mT, weighted).unflatten(-1, (weights.shape[-1], -1))
+    grams = matmul(augmented.mT, weighted).unflatten(-1, (-1, width))
     return grams.transpose(-3, -2).double()
