@@ -25,6 +25,7 @@ type Array = NDArray[Any]
 
 _ROUNDING_TOLERANCE = 1e-6  # relative; the dependence of float32 columns is no more exact
 _MAX_RELATIVE_INCREASE = 1e-8  # of the objective, from rounding errors
+_MAX_GRAM_PASSES = 2  # up to this cost, a Gram matrix of all the columns beats copying some
 
 
 def select_least_norm_optimum(
@@ -70,7 +71,12 @@ def _find_null_directions(objective: Objective, indices: Tensor) -> Array:
     features = (indices[indices < layout.coef_count] // layout.output_count).unique()
     if not len(features):
         return np.empty((len(indices), 0))
-    gram = to_host(objective.data.with_columns(features, None).sum_blocks(_compute_gram))
+    data, costs = objective.data, objective.costs
+    if costs.estimate_hessian_cost() <= _MAX_GRAM_PASSES * costs.evaluation_cost:
+        features = torch.arange(layout.feature_count)
+    else:
+        data = data.with_columns(features, None)
+    gram = to_host(data.sum_blocks(_compute_gram))
     columns, outputs = np.divmod(to_host(indices), layout.output_count)
     columns = to_host(features).searchsorted(columns)
     matrix = gram[np.ix_(columns, columns)]
