@@ -1,36 +1,20 @@
 """The array namespace of `formulas` and `links` for tensors, and two GPU-safe reductions."""
 
 import torch
-from torch import (
-    Tensor,
-    clip,
-    concatenate,
-    copysign,
-    exp,
-    expm1,
-    full_like,
-    inf,
-    log,
-    log1p,
-    sigmoid,
-    where,
-)
-from torch.nn.functional import logsigmoid as log_sigmoid
+from torch import Tensor
 
-__all__ = [
-    "clip",
-    "concatenate",
-    "copysign",
-    "exp",
-    "expm1",
-    "full_like",
-    "inf",
-    "log",
-    "log1p",
-    "log_sigmoid",
-    "sigmoid",
-    "where",
-]
+clip = torch.clip
+concatenate = torch.concatenate
+copysign = torch.copysign
+exp = torch.exp
+expm1 = torch.expm1
+full_like = torch.full_like
+inf = torch.inf
+log = torch.log
+log1p = torch.log1p
+sigmoid = torch.sigmoid
+where = torch.where
+log_sigmoid = torch.nn.functional.logsigmoid
 
 
 def softmax(scores: Tensor) -> Tensor:

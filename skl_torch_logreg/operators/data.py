@@ -102,18 +102,13 @@ class Data(ABC):
 
     def _scale_statistics(self, row_fraction: float, column_fraction: float) -> Self:
         statistics, fraction = self.statistics, row_fraction * column_fraction
-        scaled_counts = (
-            statistics.row_count * row_fraction,
-            statistics.stored_count * fraction,
-            statistics.byte_count * fraction,
+        statistics = replace(
+            statistics,
+            row_count=max(1, round(statistics.row_count * row_fraction)),
+            stored_count=max(1, round(statistics.stored_count * fraction)),
+            byte_count=max(1, round(statistics.byte_count * fraction)),
         )
-        row_count, stored_count, byte_count = (max(1, round(count)) for count in scaled_counts)
-        return replace(
-            self,
-            statistics=replace(
-                statistics, row_count=row_count, stored_count=stored_count, byte_count=byte_count
-            ),
-        )
+        return replace(self, statistics=statistics)
 
 
 @dataclass(eq=False, kw_only=True)

@@ -41,11 +41,10 @@ def split_into_bfloat16(values: Tensor) -> tuple[Tensor, ...]:
 def _multiply_parts(left: tuple[Tensor, ...], right: tuple[Tensor, ...]) -> Tensor:
     """The product of the two remainders is negligible."""
     product = torch.mm(left[0], right[0], out_dtype=torch.float32)
-    for factors in (
-        *((left[0], part) for part in right[1:]),
-        *((part, right[0]) for part in left[1:]),
-    ):
-        product += torch.mm(*factors, out_dtype=torch.float32)
+    for part in right[1:]:
+        product += torch.mm(left[0], part, out_dtype=torch.float32)
+    for part in left[1:]:
+        product += torch.mm(part, right[0], out_dtype=torch.float32)
     return product
 
 

@@ -48,39 +48,26 @@ def _measure_throughput(device: torch.device) -> Throughput:
     with torch.autocast(device.type, enabled=False):
         torch.linalg.cholesky_ex(torch.ones((2, 2), dtype=torch.float64, device=device))
         byte_count = min(_MAX_MEASURED_BYTES, get_free_gpu_bytes(device) // 16)
-        rates = [
-            _measure_rate(Tensor.sum, (byte_count // 4 + 1,), torch.float32, device, byte_count + 4)
-        ]
+        vector = torch.ones(byte_count // 4 + 1, dtype=torch.float32, device=device)
+        rates = [_measure_rate(Tensor.sum, vector, vector.nbytes)]
+        del vector
         dimension = min(_MAX_MEASURED_DIMENSION, math.isqrt(byte_count // 8) + 1)
         has_tensor_cores = torch.cuda.get_device_capability(device) >= (8, 0)
         for dtype in (torch.float64, torch.float32, torch.bfloat16)[: 3 if has_tensor_cores else 2]:
-            rates.append(
-                _measure_rate(
-                    lambda matrix: matrix @ matrix,
-                    (dimension, dimension),
-                    dtype,
-                    device,
-                    2 * dimension**3,
-                )
-            )
+            matrix = torch.ones((dimension, dimension), dtype=dtype, device=device)
+            rates.append(_measure_rate(matrix.matmul, matrix, 2 * dimension**3))
     return Throughput(*rates)
 
 
-def _measure_rate(
-    operation: Callable[[Tensor], Tensor],
-    shape: tuple[int, ...],
-    dtype: torch.dtype,
-    device: torch.device,
-    work_per_call: int,
-) -> float:
-    operand = torch.ones(shape, dtype=dtype, device=device)
+def _measure_rate(operation: Callable[[Tensor], Tensor], operand: Tensor, work: int) -> float:
+    """`work` is the number of bytes or operations in one call."""
     operation(operand).sum().item()  # warm-up: the first call loads a library
     start_time, n_calls = time.perf_counter_ns(), 4
     for _ in range(n_calls):
         result = operation(operand)
     result.sum().item()  # synchronises with the GPU
     # Rounded to a power of two, so that noise seldom changes the selected method.
-    return 2.0 ** round(math.log2(n_calls * work_per_call / (time.perf_counter_ns() - start_time)))
+    return 2.0 ** round(math.log2(n_calls * work / (time.perf_counter_ns() - start_time)))
 
 
 def get_free_gpu_bytes(device: torch.device) -> int:

@@ -35,37 +35,25 @@ def compute_logits(
         with limit_threads(is_serial=True):
             return postprocess(torch.from_numpy(compute_host_logits(X, coef_matrix, np.asarray)))
     matrix = as_tensor(X) if isinstance(X, np.ndarray) else X
-    dense_coef = as_tensor(coef_matrix.toarray() if issparse(coef_matrix) else coef_matrix)
+    coef = as_tensor(coef_matrix.toarray() if issparse(coef_matrix) else coef_matrix).T
+    is_float32 = has_low_precision(matrix) and coef.dtype == torch.float32
+    dtype = torch.float32 if is_float32 else torch.float64
+    output_count = coef.shape[1]
+    is_on_cpu = device.type == "cpu"
     output_device = X.device if isinstance(X, Tensor) else torch.device("cpu")
-    with torch.autocast(device.type, enabled=False), limit_threads():
-        return _compute_logits_blockwise(matrix, dense_coef, device, output_device, postprocess)
-
-
-def _compute_logits_blockwise(
-    X: Matrix,
-    coef_matrix: Tensor,
-    device: torch.device,
-    output_device: torch.device,
-    postprocess: Callable[[Tensor], Tensor],
-) -> Tensor:
-    dtype = (
-        torch.float32
-        if has_low_precision(X) and coef_matrix.dtype == torch.float32
-        else torch.float64
-    )
-    design, output_count, on_cpu = create_design(X, device), len(coef_matrix), device.type == "cpu"
-    # The compiled kernel for one output works in float64, for any input dtype.
-    coef = coef_matrix.T.to(
-        device, torch.float64 if output_count == 1 and on_cpu else dtype
-    ).contiguous()
-    max_block_rows = get_block_row_count(design, output_count)
-    if on_cpu:
-        max_block_rows = min(max_block_rows, max(_CPU_BLOCK_LOGITS // output_count, 256))
     output = None
-    for rows in split_range(X.shape[0], max_block_rows):
-        result = postprocess(design.select_rows(rows).multiply(coef).to(dtype))
-        if output is None:
-            output = result.new_empty((X.shape[0], *result.shape[1:]), device=output_device)
-        output[rows] = result
+    with torch.autocast(device.type, enabled=False), limit_threads():
+        design = create_design(matrix, device)
+        # The compiled kernel for one output works in float64, for any input dtype.
+        product_dtype = torch.float64 if output_count == 1 and is_on_cpu else dtype
+        coef = coef.to(device, product_dtype).contiguous()
+        max_block_rows = get_block_row_count(design, output_count)
+        if is_on_cpu:
+            max_block_rows = min(max_block_rows, max(_CPU_BLOCK_LOGITS // output_count, 256))
+        for rows in split_range(X.shape[0], max_block_rows):
+            result = postprocess(design.select_rows(rows).multiply(coef).to(dtype))
+            if output is None:
+                output = result.new_empty((X.shape[0], *result.shape[1:]), device=output_device)
+            output[rows] = result
     assert output is not None
     return output

@@ -16,7 +16,7 @@ from .design import Design
 from .half_precision import is_split_faster
 from .hardware import get_free_gpu_bytes, get_scratch_entry_count
 from .row_shards import RowShards, ShardedDesign
-from .sparse import SparseDesign
+from .sparse import SparseDesign, subtract_center
 from .tensors import MAX_SCRATCH_ENTRIES, MIN_FLOAT32_WORK
 
 if TYPE_CHECKING:
@@ -172,7 +172,7 @@ def create_design(X: Matrix, device: torch.device, center: Tensor | None = None)
         uses_kernels = on_cpu and X.numel() >= KERNEL_MIN_DENSE_ENTRIES
         design_type = ShardedDesign if isinstance(X, RowShards) else DenseDesign
         return design_type(X, device, None if center is None else center.to(device), uses_kernels)
-    matrix = X if center is None else _subtract_center(X, center.numpy(force=True))
+    matrix = X if center is None else subtract_center(X, center.numpy(force=True).astype(X.dtype))
     return SparseDesign(matrix, device, on_cpu and X.nnz >= KERNEL_MIN_SPARSE_ENTRIES)
 
 
@@ -209,9 +209,3 @@ def has_enough_gpu_memory(X: Matrix, device: torch.device, output_count: int = 0
         byte_count, feature_count = X.nnz * _GPU_BYTES_PER_SPARSE_ENTRY, min(feature_count, X.nnz)
     byte_count += row_count * _BYTES_PER_ROW + feature_count * output_count * BYTES_PER_PARAMETER
     return bool(byte_count < _GPU_MEMORY_FRACTION * get_free_gpu_bytes(device))
-
-
-def _subtract_center(X: csr_array, center: NDArray[Any]) -> csr_array:
-    """Columns with an offset are almost dense already, so this adds few entries."""
-    ones = csr_array(np.ones((X.shape[0], 1), X.dtype))
-    return X - ones @ csr_array(center[None].astype(X.dtype))

@@ -30,19 +30,13 @@ class PrunedCurvature:
     ) -> "PrunedCurvature | None":
         """Sparsify at weighted probability `threshold`. None if over `max_pair_count` remain."""
         weighted = curvature.weighted.contiguous().numpy()
-        pairs = cls(
-            np.zeros(len(weighted) + 1, np.int64),
-            np.empty(max_pair_count + weighted.shape[1], np.int32),
-            np.empty(max_pair_count + weighted.shape[1], weighted.dtype),
-        )
-        pair_count = select_pairs(
-            weighted, threshold, max_pair_count, pairs.indptr, pairs.classes, pairs.weights
-        )
+        indptr = np.zeros(len(weighted) + 1, np.int64)
+        classes = np.empty(max_pair_count + weighted.shape[1], np.int32)
+        weights = np.empty(len(classes), weighted.dtype)
+        pair_count = select_pairs(weighted, threshold, max_pair_count, indptr, classes, weights)
         if pair_count > max_pair_count:
             return None
-        return cls(
-            pairs.indptr, pairs.classes[:pair_count].copy(), pairs.weights[:pair_count].copy()
-        )
+        return cls(indptr, classes[:pair_count].copy(), weights[:pair_count].copy())
 
     def multiply_hessian(self, X: Tensor, coefficient_matrix: Tensor) -> Tensor:
         """The Hessian times `coefficient_matrix`, which has a row for each column of [X, 1]."""

@@ -1,7 +1,7 @@
 """A dense matrix that is stored as a list of row shards, and is read one block at a time."""
 
 from collections.abc import Iterator
-from dataclasses import fields, replace
+from dataclasses import fields
 from functools import cached_property
 from itertools import pairwise
 from typing import Any
@@ -114,12 +114,9 @@ class ShardedDesign(DenseDesign):
     values: Any
 
     def _with_values(self, values: Tensor | RowShards, **changes: Any) -> Any:
-        attributes: dict[str, Any] = {
-            field.name: getattr(self, field.name) for field in fields(self)
-        }
-        design_type = ShardedDesign if isinstance(values, RowShards) else DenseDesign
-        attributes.update(changes, values=values)
-        return design_type(**attributes)
+        attributes = {field.name: getattr(self, field.name) for field in fields(self)}
+        design_type: Any = ShardedDesign if isinstance(values, RowShards) else DenseDesign
+        return design_type(**attributes | changes | {"values": values})
 
     def select_rows(self, index: slice | Tensor) -> Any:
         return self._with_values(self.values[index])
@@ -189,7 +186,4 @@ def _split_at_boundaries(block: Block) -> list[Block]:
     boundaries = design.values.boundaries
     is_large = np.diff(boundaries) >= min_row_count
     is_split = np.concatenate(([True], is_large[:-1] | is_large[1:], [True]))
-    return [
-        replace(block, design=design.select_rows(rows), loss=block.loss.select_rows(rows))
-        for rows in (slice(*bounds) for bounds in pairwise(boundaries[is_split].tolist()))
-    ]
+    return [block.select_rows(slice(*bounds)) for bounds in pairwise(boundaries[is_split].tolist())]

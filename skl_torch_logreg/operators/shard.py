@@ -59,6 +59,9 @@ class Block:
         parts = zip(self.design.split(minibatch_size), self.loss.split(minibatch_size), strict=True)
         return [Block(design, loss, self.layout, False) for design, loss in parts]
 
+    def select_rows(self, rows: slice) -> "Block":
+        return replace(self, design=self.design.select_rows(rows), loss=self.loss.select_rows(rows))
+
     def forward(self, design: Design, params: Tensor) -> Tensor:
         layout, params = self.layout, params.to(design.device)
         if layout.intercept_count == layout.output_count:
@@ -79,11 +82,8 @@ class Block:
     def compute_logits(self, point: Point, design: Design | None = None) -> Tensor:
         logits: Tensor | None = point.cache.get((self, "logits"))
         if logits is None:
-            design, params = (
-                design or self.design.load(self.loss.dtype),
-                point.params.to(self.loss.dtype),
-            )
-            logits = self.forward(design, params)
+            design = design or self.design.load(self.loss.dtype)
+            logits = self.forward(design, point.params.to(self.loss.dtype))
             if self.loss.offsets is not None:
                 logits = logits + self.loss.offsets.to(logits.dtype)
             if self.caches_logits:
@@ -102,11 +102,15 @@ class Block:
         value, residual = self.loss.compute_value_and_residual(self.compute_logits(point, design))
         return value, self.backward(design, residual).double()
 
-    def compute_curvature(self, point: Point) -> Curvature:
-        key = self, point.min_curvature
+    def compute_curvature(self, point: Point, dtype: torch.dtype | None = None) -> Curvature:
+        """`dtype` is by default that of the loss."""
+        dtype = dtype or self.loss.dtype
+        key = self, dtype, point.min_curvature
         curvature: Curvature | None = point.cache.get(key)
         if curvature is None:
-            curvature = self.loss.compute_curvature(self.compute_logits(point), point.min_curvature)
+            loss = self.loss if dtype == self.loss.dtype else replace(self.loss, dtype=dtype)
+            logits = self.compute_logits(point).to(dtype)
+            curvature = loss.compute_curvature(logits, point.min_curvature)
             if self.caches_logits:
                 point.cache[key] = curvature
         return curvature
@@ -118,13 +122,7 @@ class Block:
         ):
             return product
         design = self.design.load(vector.dtype)
-        curvature = point.cache.get(key := (self, vector.dtype, point.min_curvature))
-        if curvature is None:
-            loss = replace(self.loss, dtype=vector.dtype)
-            logits = self.compute_logits(point).to(vector.dtype)
-            curvature = loss.compute_curvature(logits, point.min_curvature)
-            if self.caches_logits:
-                point.cache[key] = curvature
+        curvature = self.compute_curvature(point, vector.dtype)
         if isinstance(curvature, BinaryCurvature) and self.layout.intercept_count:
             return design.multiply_gram(curvature.values, vector.to(design.device))
         return self.backward(design, curvature.multiply(self.forward(design, vector)))
@@ -213,10 +211,8 @@ class Shard:
     def blocks(self) -> list[Block]:
         if self.loss.labels.ndim > 1:  # with a problem axis, the caller has bounded the size
             return [Block(self.design, self.loss, self.layout, True)]
-        statistics, logit_count = (
-            self.design.statistics,
-            max(self.layout.output_count, self.layout.intercept_count),
-        )
+        statistics = self.design.statistics
+        logit_count = max(self.layout.output_count, self.layout.intercept_count)
         min_cache_bytes, max_cache_bytes = _CACHE_BYTES_RANGE
         cache_bytes = (
             max_cache_bytes
@@ -225,21 +221,12 @@ class Shard:
         )
         caches_logits = statistics.row_count * logit_count * self.loss.dtype.itemsize <= cache_bytes
         max_block_rows = get_block_row_count(self.design, logit_count)
+        block = Block(self.design, self.loss, self.layout, caches_logits)
         if statistics.row_count <= max_block_rows:
-            return [Block(self.design, self.loss, self.layout, caches_logits)]
-        return [
-            Block(
-                self.design.select_rows(rows),
-                self.loss.select_rows(rows),
-                self.layout,
-                caches_logits,
-            )
-            for rows in split_range(statistics.row_count, max_block_rows)
-        ]
+            return [block]
+        return list(map(block.select_rows, split_range(statistics.row_count, max_block_rows)))
 
     def sum_blocks(self, function: Callable[..., Summable], *args: Any) -> Summable:
-        if len(self.blocks) == 1:
-            return function(self.blocks[0], *args)
         return sum_results(function(block, *args) for block in self.blocks)
 
     def estimate_correlation(self) -> Tensor:
@@ -258,18 +245,15 @@ class Shard:
             row_count > 16
         )
 
-    def compute_even_moments(self) -> tuple[Tensor, Tensor]:
-        """Each column's mean square and mean fourth power, from a sample of the rows.
+    def compute_even_moments(self, row_count: int) -> tuple[Tensor, Tensor, Tensor]:
+        """Each column's mean square and mean fourth power on about `row_count` rows, and a one.
 
         Their ratio is the square of the column's typical large value, however rare that is.
         """
-        return _compute_even_moments(self._select_strided_rows(4000))
-
-    def estimate_mean_squares(self) -> tuple[Tensor, Tensor]:
-        """Each column's mean square on a few rows, and a count of one."""
-        rows = self._select_strided_rows(100)
+        rows = self._select_strided_rows(row_count)
         ones = torch.ones((rows.shape[0], 1), dtype=torch.float64, device=rows.device)
-        return rows.compute_squared_sums(ones / len(ones))[:, 0], ones.mean()
+        squares = rows.compute_abs_power(2, torch.float64)
+        return *squares.compute_moments(ones / len(ones)), ones.mean()
 
     def _select_strided_rows(self, approximate_count: int) -> Design:
         return self.design.select_rows(
@@ -323,11 +307,8 @@ class Shard:
         index, sampling_weights = sample_distinct_indices(
             importance, max(1, round(fraction * len(importance)))
         )
-        return Shard(
-            self.design.select_rows(index),
-            self.loss.select_rows(index).with_weights(sampling_weights),
-            self.layout,
-        )
+        loss = self.loss.select_rows(index).with_weights(sampling_weights)
+        return Shard(self.design.select_rows(index), loss, self.layout)
 
     @cached_property
     def squared_row_norms(self) -> Tensor | None:
@@ -335,7 +316,7 @@ class Shard:
 
         None if a sample's kurtosis indicates neither, which saves a pass.
         """
-        second_moment, fourth_moment = _compute_even_moments(self._select_strided_rows(500))
+        second_moment, fourth_moment, _ = self.compute_even_moments(500)
         if (fourth_moment < _MAX_REGULAR_KURTOSIS * second_moment.square()).all():
             return None
         precision = second_moment.clamp_min_(1e-200).reciprocal_()
@@ -348,12 +329,6 @@ class Shard:
         # Clamp so that no single row dominates the sample.
         squared_norms = squared_norms[:, 0].clamp_max_(200.0 * len(second_moment))
         return squared_norms.add_(squared_norms.mean() + 1e-30)  # mix with uniform sampling
-
-
-def _compute_even_moments(design: Design) -> tuple[Tensor, Tensor]:
-    """Each column's mean square and mean fourth power."""
-    ones = torch.ones((design.shape[0], 1), dtype=torch.float64, device=design.device)
-    return design.compute_abs_power(2, torch.float64).compute_moments(ones / len(ones))
 
 
 def get_block_row_count(design: Design, logit_count: int) -> int:

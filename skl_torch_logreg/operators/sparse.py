@@ -7,6 +7,7 @@ from typing import Any, Self
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from scipy.sparse import csr_array, hstack
 from torch import Tensor
 from torch.nn.functional import embedding_bag
@@ -38,6 +39,11 @@ def center_columns(X: csr_array, origins: dict[int, float]) -> csr_array:
     return X - csr_array((np.tile(values, row_count), indices, indptr), X.shape)
 
 
+def subtract_center(X: csr_array, center: NDArray[Any]) -> csr_array:
+    """`center_columns`, for a vector with an entry for every column."""
+    return center_columns(X, {column: center[column] for column in np.flatnonzero(center).tolist()})
+
+
 @dataclass
 class SparseDesign(Design):
     """A CSR matrix. SciPy slices it and torch multiplies it."""
@@ -62,10 +68,8 @@ class SparseDesign(Design):
             return replace(self, matrix=self.matrix[to_host(index)])
         # SciPy would copy consecutive rows, both when slicing and when given views.
         row_start, row_stop, _ = index.indices(self.shape[0])
-        source, view = (
-            self.matrix,
-            csr_array((row_stop - row_start, self.shape[1]), dtype=self.matrix.dtype),
-        )
+        source = self.matrix
+        view = csr_array((row_stop - row_start, self.shape[1]), dtype=source.dtype)
         entries = slice(source.indptr[row_start], source.indptr[row_stop])
         view.data, view.indices = source.data[entries], source.indices[entries]
         view.indptr = source.indptr[row_start : row_stop + 1] - entries.start
@@ -87,9 +91,7 @@ class SparseDesign(Design):
         return self._with_values(abs(self.matrix.data.astype(float, copy=False)) ** exponent)
 
     def standardize(self, mean: Tensor, scale: Tensor, dtype: torch.dtype) -> Self:
-        columns = np.flatnonzero(means := to_host(mean))
-        origins = dict(zip(columns, means[columns], strict=True))
-        centered = replace(self, matrix=center_columns(self.matrix, origins))
+        centered = replace(self, matrix=subtract_center(self.matrix, to_host(mean)))
         return centered._with_values(centered.matrix.data * to_host(scale)[centered.matrix.indices])
 
     def _with_values(self, values: Any) -> Self:

@@ -12,7 +12,7 @@ import sys
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cache, partial
 from itertools import pairwise
 from typing import Any
@@ -124,13 +124,14 @@ def _run_on_openmp_team[Result](
     permits = deque(range(thread_count))
 
     def run_worker(_: object = None) -> None:
-        if _pop_or_none(permits) is None:
-            return
-        try:
-            while (index := _pop_or_none(pending)) is not None:
-                results[index] = calls[index]()
-        except Exception as error:  # it cannot propagate through the C frames of a worker
-            errors.append(error)
+        with suppress(IndexError):  # from an empty deque
+            permits.popleft()
+            while not errors:
+                index = pending.popleft()
+                try:
+                    results[index] = calls[index]()
+                except Exception as error:  # it cannot propagate through the C frames of a worker
+                    errors.append(error)
 
     callback = _TeamTask(run_worker)
     try:
@@ -145,10 +146,3 @@ def _run_on_openmp_team[Result](
     if errors:
         raise errors[0]
     return [results[index] for index in range(len(calls))]
-
-
-def _pop_or_none(queue: deque[int]) -> int | None:
-    try:
-        return queue.popleft()
-    except IndexError:
-        return None

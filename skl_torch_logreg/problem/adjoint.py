@@ -5,7 +5,7 @@ features + 1), with the intercepts last.
 """
 
 from dataclasses import dataclass, replace
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 import torch
@@ -69,16 +69,14 @@ class AdjointSystem:
             return self._solve_chunks(chunk_size)
         return self._solve_remaining(*solve())
 
-    def _select_problems(self, part: slice) -> Self:
-        batch = self.batch.select_problems(part)
-        return replace(self, batch=batch, params=self.params[part], rhs=self.rhs[part])
-
     def _solve_chunks(self, chunk_size: int) -> tuple[Tensor, NDArray[Any]]:
-        parts = split_range(self.batch.count, chunk_size)
-        solutions, masks = zip(
-            *(self._select_problems(part).solve() for part in parts), strict=True
-        )
-        return torch.cat(solutions), np.concatenate(masks)
+        solution = torch.empty_like(self.rhs)
+        has_converged = np.empty(self.batch.count, bool)
+        for part in split_range(self.batch.count, chunk_size):
+            batch = self.batch.select_problems(part)
+            chunk = replace(self, batch=batch, params=self.params[part], rhs=self.rhs[part])
+            solution[part], has_converged[part] = chunk.solve()
+        return solution, has_converged
 
     def _solve_in_row_space(self) -> tuple[Tensor, NDArray[Any]] | None:
         """Outside the row space of X, the Hessian is the ridge. None if X is ill-conditioned."""

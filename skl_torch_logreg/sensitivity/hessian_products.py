@@ -11,6 +11,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from ..objective.centering import Centering
+from ..objective.layout import Layout
 from ..operators.design import Design
 from ..operators.sparse import SparseDesign
 from ..operators.tensors import MAX_SCRATCH_ENTRIES, split_range, sum_results
@@ -52,7 +54,7 @@ class HessianProducts:
         # The preconditioner centres the free columns, through each output's free intercept.
         is_centered = model.is_free[:-1] & model.is_free[-1] & (totals > 0)
         means = torch.where(is_centered, sums / totals, 0.0)
-        self._means = means.to(self.dtype)[:, None]
+        self._means = means.to(self.dtype)
         mean_fractions = (sums * means / squares).nan_to_num_(0.0).clamp_max_(1 - 1e-6)
         self._centered_fractions = (1 - pad(mean_fractions, (0, 0, 0, 1))).to(self.dtype)[:, None]
         self._ridge = self._penalty_diagonal = model.ridge.to(self.dtype)[:, None]
@@ -81,7 +83,9 @@ class HessianProducts:
             weights = self.weights.to(self.dtype)[:, None] * row_scales
             loss_diagonal = self._sum_over_rows(weights, lambda block: block.compute_squared_sums)
         inverse_diagonal = self.invert_diagonal(loss_diagonal * self._centered_fractions)
-        means = self._means
+        output_count = rhs[0].numel()  # as one model that has the outputs of all the vectors
+        layout = Layout(len(rhs) - 1, output_count, output_count)
+        centering = Centering(layout, self._means.repeat(1, rhs.shape[1]))
 
         def multiply_hessian(vector: Tensor) -> Tensor:
             params = vector.view_as(rhs)
@@ -95,12 +99,9 @@ class HessianProducts:
             return product.addcmul_(params, self._ridge).flatten()
 
         def precondition(vector: Tensor) -> Tensor:
-            gradient, params = vector.view_as(rhs), torch.empty_like(rhs)
-            torch.addcmul(gradient[:-1], means, gradient[-1], value=-1, out=params[:-1])
-            params[-1] = gradient[-1]
-            params *= inverse_diagonal
-            params[-1] -= torch.linalg.vecdot(means, params[:-1], dim=0)
-            return params.flatten()
+            params = centering.to_centered_gradient(vector.clone())
+            params.view_as(rhs).mul_(inverse_diagonal)
+            return centering.to_original_params(params)
 
         return iterate_conjugate_gradients(
             multiply_hessian, precondition, rhs.flatten(), _MAX_ITERATIONS

@@ -10,19 +10,16 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from ..lazy_imports import to_host
 from ..objective.curvature import Curvature
 from ..objective.tolerance import Tolerance
 from ..operators.problem_axis import StackedOperator
 from ..solvers.conjugate_gradients import LinearMap
-from ..solvers.factorization import invert, solve
+from ..solvers.factorization import invert, solve, try_cholesky
 from ..solvers.newton_system import regularize_softmax_null_space
 from .hessian_system import MAX_BATCH_ITERATIONS, solve_to_tolerance
 
 # These bound the cost of building a preconditioner, relative to that of the products it saves.
 _MAX_CLASS_BLOCK_WIDTH, _MAX_POOLED_WIDTH_PER_OUTPUT = 70, 250
-# Of a squared Cholesky pivot to its diagonal entry. Rounding error dominates a smaller pivot.
-_MIN_PIVOT_RATIO = {torch.float32: 1e-4, torch.float64: 1e-11}
 
 
 class SmallHessianSystems:
@@ -45,7 +42,7 @@ class SmallHessianSystems:
         output_count = self._rhs.shape[1]
         regularize_softmax_null_space(hessians[:, -output_count:, -output_count:], output_count)
         hessians.diagonal(0, 1, 2)[:, :-output_count].add_(self._alpha)
-        factor, is_valid = _factorize(hessians)
+        factor, is_valid = try_cholesky(hessians, torch.float64)
         solution = solve(factor, self._rhs.mT.flatten(1)).unflatten(1, (-1, output_count)).mT
         return self._to_original_params(solution), is_valid
 
@@ -87,7 +84,7 @@ class SmallHessianSystems:
         scaled = (design[:, None] * weights.sqrt().to(design.dtype)[..., None]).flatten(0, 1)
         blocks = torch.bmm(scaled.mT, scaled)
         blocks.diagonal(0, 1, 2).add_(ridge)
-        factors, is_valid = _factorize(blocks)
+        factors, is_valid = try_cholesky(blocks, blocks.dtype)
         inverses = invert(factors).double()
 
         def precondition(vectors: Tensor) -> Tensor:
@@ -99,14 +96,6 @@ class SmallHessianSystems:
         solution = _center_classes(flat_solution.reshape(self._rhs.shape))
         solution[..., -1:].sub_(solution[..., :-1] @ self._means.mT)
         return solution
-
-
-def _factorize(matrices: Tensor) -> tuple[Tensor, NDArray[Any]]:
-    """Cholesky factors, and a mask of those that no nearly collinear column makes inaccurate."""
-    factors, error_codes = torch.linalg.cholesky_ex(matrices)
-    pivots, diagonals = (to_host(values.diagonal(0, 1, 2)) for values in (factors, matrices))
-    is_accurate = (pivots**2 > _MIN_PIVOT_RATIO[matrices.dtype] * diagonals).all(1)
-    return factors, is_accurate & (to_host(error_codes) == 0)
 
 
 def _center_classes(params: Tensor) -> Tensor:

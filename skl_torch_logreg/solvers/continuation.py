@@ -6,7 +6,6 @@ its optimum, where the coefficients grow almost linearly in the logarithm of the
 """
 
 import math
-from collections.abc import Callable
 from dataclasses import replace
 
 from torch import Tensor
@@ -14,11 +13,12 @@ from torch import Tensor
 from ..objective.tolerance import Tolerance
 from ..operators.shard import Shard
 from .objective import Objective, State
-from .starts import Subproblem
+from .starts import Solve
 
 _MAX_CURVATURE = 0.25  # p * (1 - p)
 _STAGE_FACTOR = 10.0
 _MAX_STAGES = 12
+_MAX_STAGE_ITERATIONS = 10
 _STAGE_TOLERANCE = Tolerance(0.03, requires_certificate=False)
 # For one output and for several. Binary fits have a cheap Hessian, and so tolerate weaker ridges.
 _MIN_CURVATURE_TO_RIDGE_RATIO = (2000, 5)
@@ -38,8 +38,8 @@ def _estimate_curvature_to_ridge_ratio(objective: Objective) -> float:
     if not is_ridge or is_tall or data.problem_shape or objective.costs.has_cheap_hessian:
         return 0.0
     if objective.cache.mean_squares is None:
-        sums, shard_count = data.sum_shards(Shard.estimate_mean_squares)
-        objective.cache.mean_squares = sums / shard_count
+        sums, _, shard_count = data.sum_shards(Shard.compute_even_moments, 100)
+        objective.cache.mean_squares = sums[:, 0] / shard_count
     ratios = objective.cache.mean_squares / layout.split(objective.penalty.ridge)[0][:, 0]
     # A few columns in large units cannot separate the classes.
     limit = 100 * ratios[ratios > 0].median()
@@ -65,7 +65,7 @@ def is_nearly_separable(objective: Objective, state: State) -> bool:
     return is_weak and _is_bounded_by_ridge(objective, state)
 
 
-def follow_ridge_path(objective: Objective, solve: Callable[[Subproblem], State]) -> Tensor | None:
+def follow_ridge_path(objective: Objective, solve: Solve) -> Tensor | None:
     """A starting point from rough fits under stronger ridges, or None if the ridge is strong."""
     curvature_to_ridge_ratio = _estimate_curvature_to_ridge_ratio(objective)
     if not _is_weak(objective, curvature_to_ridge_ratio):
@@ -77,7 +77,7 @@ def follow_ridge_path(objective: Objective, solve: Callable[[Subproblem], State]
             remaining_count / stage_count
         )
         stage = replace(objective, penalty=replace(objective.penalty, ridge=ridge))
-        state = solve(Subproblem(stage, _STAGE_TOLERANCE, max_iterations=10, start=start))
+        state = solve(stage, _STAGE_TOLERANCE, _MAX_STAGE_ITERATIONS, start)
         if not _is_bounded_by_ridge(stage, state):
             return state.params
         start = state.params if previous is None else 2 * state.params - previous

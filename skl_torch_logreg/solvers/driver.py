@@ -23,7 +23,7 @@ from .precision import FLOAT64, Float64RequiredError, select_precision
 from .rounding import RoundingEvaluator
 from .selector import MethodSelector
 from .separation import SeparationTest
-from .starts import Subproblem, create_subproblem
+from .starts import solve_in_row_space, solve_on_sample
 from .stationarity import is_stationary
 
 _LOGGER = logging.getLogger(__name__)
@@ -223,7 +223,7 @@ class Solver:
             and not self._is_batch
         ):
             self._state = rounding.reduce_rounding_error(
-                self.state, self._certifier.lower_bound, self.tolerance, _run_subproblem_solver
+                self.state, self._certifier.lower_bound, self.tolerance, _minimize
             )
 
     def _has_stalled(self, value: float, predicted_decrease: float) -> bool:
@@ -278,7 +278,8 @@ class Solver:
 
     def _select_fallback_method(self) -> bool:
         has_changed = self.selector.select_next_method()
-        self._stalled_iteration_count *= not has_changed
+        if has_changed:
+            self._stalled_iteration_count = 0
         return has_changed
 
     def _switch_to_float64(self) -> None:
@@ -305,19 +306,20 @@ class Solver:
         return min(states, key=lambda state: np.sum(state.value))
 
     def _solve_subproblem(self) -> Tensor | None:
-        subproblem = None if self._is_batch else create_subproblem(self.objective, self.tolerance)
-        if subproblem is None and self.allows_continuation:
-            return follow_ridge_path(self.objective, _run_subproblem_solver)
-        if subproblem is None:
+        objective, tolerance = self.objective, self.tolerance
+        if self._is_batch:
             return None
-        self._should_certify_start = (
-            self.tolerance.requires_certificate
-            and subproblem.tolerance.relative < self.tolerance.relative
-        )
-        return subproblem.to_full_params(_run_subproblem_solver(subproblem).params)
+        if (start := solve_on_sample(objective, _minimize)) is not None:
+            return start
+        if (start := solve_in_row_space(objective, tolerance, _minimize)) is not None:
+            self._should_certify_start = tolerance.requires_certificate and tolerance.relative > 0
+            return start
+        return follow_ridge_path(objective, _minimize) if self.allows_continuation else None
 
 
-def _run_subproblem_solver(subproblem: Subproblem) -> State:
-    solver = Solver(subproblem.objective, subproblem.tolerance, subproblem.start)
-    solver.run(subproblem.max_iterations)
+def _minimize(
+    objective: Objective, tolerance: Tolerance, max_iterations: int, start: Tensor | None
+) -> State:
+    solver = Solver(objective, tolerance, start)
+    solver.run(max_iterations)
     return solver.state

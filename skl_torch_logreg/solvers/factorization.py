@@ -20,15 +20,18 @@ MIN_DIAGONAL = 1e-250  # for an empty column
 _MAX_COPIED_FACTOR_ENTRIES = 80**2
 
 
-def try_cholesky(matrix: Tensor, product_dtype: torch.dtype = torch.float64) -> Tensor | None:
-    """The lower factor, or None if the matrix is too close to singular for it to be accurate."""
-    cholesky_factor, info = torch.linalg.cholesky_ex(matrix.T)  # column-major, as LAPACK expects
-    has_failed, pivot = read_scalars(info, compute_min_pivot(cholesky_factor, matrix))
-    return cholesky_factor if pivot > MIN_PIVOT[product_dtype] and not has_failed else None
+def try_cholesky(matrix: Tensor, product_dtype: torch.dtype) -> tuple[Tensor, Any]:
+    """The lower factor, and whether the matrix is far enough from singular for it to be accurate.
+
+    `product_dtype` is that of the products that formed it. A leading axis indexes problems.
+    """
+    cholesky_factor, info = torch.linalg.cholesky_ex(matrix.mT)  # column-major, as LAPACK expects
+    error_code, pivot = read_scalars(info, compute_min_pivot(cholesky_factor, matrix))
+    return cholesky_factor, (pivot > MIN_PIVOT[product_dtype]) & (error_code == 0)
 
 
 def compute_min_pivot(cholesky_factor: Tensor, matrix: Tensor) -> Tensor:
-    return cholesky_factor.diagonal().square().div_(matrix.diagonal()).min()
+    return cholesky_factor.diagonal(0, -2, -1).square().div_(matrix.diagonal(0, -2, -1)).amin(-1)
 
 
 def compute_damped_cholesky(matrix: Tensor) -> Tensor:

@@ -92,18 +92,8 @@ def search_line(
         if np.all(is_done | is_acceptable) and np.mean(is_done) >= TUNING.batch_quorum:
             return result
         is_below_minimizer = satisfies_armijo & (trial.slope < 0)
-        bracket_lower = _Trial(
-            *(
-                np.where(is_below_minimizer, *pair)
-                for pair in zip(trial, bracket_lower, strict=True)
-            )
-        )
-        bracket_upper = _Trial(
-            *(
-                np.where(is_below_minimizer, *pair)
-                for pair in zip(bracket_upper, trial, strict=True)
-            )
-        )
+        bracket_lower = _select_trial(is_below_minimizer, trial, bracket_lower)
+        bracket_upper = _select_trial(is_below_minimizer, bracket_upper, trial)
         is_unbracketed = np.isinf(bracket_upper.step_size)
         if trial_index == 0 and not penalty.is_smooth and is_unbracketed:
             max_step = min(max_step, penalty.compute_max_linear_step(origin.params, direction))
@@ -125,6 +115,10 @@ def search_line(
         if np.array_equal(step_size, trial.step_size):
             return result
     return None
+
+
+def _select_trial(is_first: Any, first: _Trial, second: _Trial) -> _Trial:
+    return _Trial(*(np.where(is_first, *pair) for pair in zip(first, second, strict=True)))
 
 
 def _extrapolate(initial_slope: Any, last_trial: _Trial) -> Any:

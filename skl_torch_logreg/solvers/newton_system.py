@@ -61,12 +61,11 @@ class SmoothSystem:
             _get_diagonal_blocks(hessian, layout.output_count).sub_(
                 objective.penalty.ridge[:: layout.output_count] / layout.output_count
             )
-        cholesky_factor = try_cholesky(
-            regularize_softmax_null_space(hessian, layout.output_count), dtype
-        )
-        if cholesky_factor is None and dtype == torch.float32:
+        regularize_softmax_null_space(hessian, layout.output_count)
+        cholesky_factor, is_accurate = try_cholesky(hessian, dtype)
+        if not is_accurate and dtype == torch.float32:
             raise Float64RequiredError
-        return None if cholesky_factor is None else cls(layout, cholesky_factor)
+        return cls(layout, cholesky_factor) if is_accurate else None
 
     @classmethod
     def from_basis(cls, objective: Objective, state: State, basis: Basis) -> "SmoothSystem":
@@ -84,15 +83,10 @@ class SmoothSystem:
         )
         hessian += layout.center_class_coefficients(ridge.reshape(-1)).view_as(ridge)
         hessian.diagonal().add_(squared_norms * (basis.fixed_parameter_mask | is_unsampled))
-        cholesky_factor = compute_damped_cholesky(
-            regularize_softmax_null_space(hessian, layout.output_count)
-        )
-        return cls(
-            layout,
-            cholesky_factor,
-            basis,
-            bool(compute_min_pivot(cholesky_factor, hessian) < MIN_PIVOT[hessian.dtype]),
-        )
+        regularize_softmax_null_space(hessian, layout.output_count)
+        cholesky_factor = compute_damped_cholesky(hessian)
+        is_damped = bool(compute_min_pivot(cholesky_factor, hessian) < MIN_PIVOT[hessian.dtype])
+        return cls(layout, cholesky_factor, basis, is_damped)
 
     def solve(self, gradient: Tensor, ridge_gradient: Tensor | None = None) -> Tensor:
         """Return the inverse Hessian times `gradient`, whose ridge term is `ridge_gradient`.

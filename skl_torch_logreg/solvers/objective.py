@@ -104,7 +104,12 @@ class Objective:
         return self.layout.sum_per_feature(self.penalty.compute_magnitudes(counts)) > 0
 
     def restrict_to_features(self, features: Tensor, params: Tensor | None = None) -> "Objective":
-        """The objective in `features`, with other coefficients fixed at `params` (default: 0)."""
+        """The objective in `features`, with other coefficients fixed at `params` (default: 0).
+
+        `features` is sorted.
+        """
+        if len(features) == self.layout.feature_count:
+            return self
         indices = self.layout.get_parameter_indices(features)
         fixed_params = None if params is None else params.index_fill(0, indices, 0.0)
         return Objective(

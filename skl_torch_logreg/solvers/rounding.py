@@ -11,7 +11,7 @@ from ..objective.tolerance import Tolerance
 from ..operators.shard import Block, Point
 from .newton_system import FreeSetSystem
 from .objective import Objective, State
-from .starts import Subproblem
+from .starts import Solve
 
 
 class RoundingEvaluator:
@@ -55,11 +55,7 @@ class RoundingEvaluator:
         )
 
     def reduce_rounding_error(
-        self,
-        state: State,
-        lower_bound: float,
-        tolerance: Tolerance,
-        solve: Callable[[Subproblem], State],
+        self, state: State, lower_bound: float, tolerance: Tolerance, solve: Solve
     ) -> State:
         """If rounding `state` to float32 exceeds `tolerance`, look for one with a lower value."""
         if (
@@ -70,9 +66,7 @@ class RoundingEvaluator:
         if self.exceeds_tolerance(state, lower_bound, tolerance):
             regularized_objective = _add_rounding_ridge(self._objective)
             solution = solve(
-                Subproblem(
-                    regularized_objective, replace(tolerance, requires_certificate=False), 100
-                )
+                regularized_objective, replace(tolerance, requires_certificate=False), 100, None
             )
             state = self._round_if_better(
                 state, regularized_objective, regularized_objective.evaluate(solution.params)
@@ -125,8 +119,7 @@ def round_to_float32(objective: Objective, state: State) -> Tensor:
     norm_hessian = objective.penalty.compute_norm_hessian(state.params)
     system = FreeSetSystem.from_state(objective, state)
     root[:, free_set] = system.factorize(free_set, norm_hessian).T
-    for row in root:
-        centering.to_uncentered_gradient(row)
+    centering.to_uncentered_gradient(root)
     order = free_set[(raw.abs() * root.norm(dim=0))[free_set].argsort()]
     upper = torch.linalg.qr(root[:, order], mode="r").R.numpy(force=True)
     unrounded = raw[order].numpy(force=True)

@@ -51,7 +51,7 @@ class SeparationTest:
         if (
             self.features is None
             and is_decrease_negligible
-            and _has_logit_changes(objective, before, after)
+            and objective.data.sum_blocks(_count_changed_logits, before.point, after.point)
         ):
             self._suspect_step_count += 1
             self.features = find_separating_features(objective, step)
@@ -78,19 +78,11 @@ class SeparationTest:
         unpenalized = layout.find_features(objective.penalty.is_unpenalized)
         if objective.costs.restrict(len(unpenalized)).can_factorize:
             indices = layout.get_parameter_indices(unpenalized)
-            restricted = (
-                objective
-                if len(indices) == len(params)
-                else objective.restrict_to_features(unpenalized, params)
-            )
+            restricted = objective.restrict_to_features(unpenalized, params)
             recession_direction = torch.zeros_like(params).index_copy_(
                 0, indices, compute_recession_direction(restricted, params[indices])
             )
             self.features = find_separating_features(objective, recession_direction)
-
-
-def _has_logit_changes(objective: Objective, before: State, after: State) -> bool:
-    return bool(objective.data.sum_blocks(_count_changed_logits, before.point, after.point))
 
 
 def _count_changed_logits(block: Block, start: Point, end: Point) -> Tensor:

@@ -1,7 +1,7 @@
 """Reduced problems whose solutions initialise the solver. They do not affect the optimum."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -13,25 +13,13 @@ from ..operators.dense import DenseDesign
 from ..operators.row_space import compute_dual_coef, factorize_design
 from ..operators.shard import Shard
 from .costs import TYPICAL_CG_ITERATIONS, Costs
-from .objective import Objective
+from .objective import Objective, State
+
+# Minimises an objective to a tolerance, within a number of iterations, from a start or from None.
+type Solve = Callable[[Objective, Tolerance, int, Tensor | None], State]
 
 
-@dataclass
-class Subproblem:
-    objective: Objective
-    tolerance: Tolerance
-    max_iterations: int
-    to_full_params: Callable[[Tensor], Tensor] = Tensor.clone
-    start: Tensor | None = None
-
-
-def create_subproblem(objective: Objective, tolerance: Tolerance) -> Subproblem | None:
-    return _create_sample_subproblem(objective) or _create_row_space_subproblem(
-        objective, tolerance
-    )
-
-
-def _create_sample_subproblem(objective: Objective) -> Subproblem | None:
+def solve_on_sample(objective: Objective, solve: Solve) -> Tensor | None:
     """If rows far outnumber parameters, a loose fit on a sample saves the first full passes."""
     data, parameter_count = objective.data, objective.layout.size
     sample_size = max(data.statistics.row_count // 32, 2000, 15 * parameter_count)
@@ -43,18 +31,15 @@ def _create_sample_subproblem(objective: Objective) -> Subproblem | None:
     sample_data, layout = data.sample_by_class(sample_size), objective.layout
     # A rare column has one or two nonzeros in the sample, so its coefficient is ill-determined. A
     # ridge equivalent to about one such row bounds its effect on the logits.
-    second_moments, fourth_moments = sample_data.sum_shards(Shard.compute_even_moments)
+    second_moments, fourth_moments, _ = sample_data.sum_shards(Shard.compute_even_moments, 4000)
     ridge = objective.penalty.ridge.clone()
     layout.split(ridge)[0].add_((fourth_moments / second_moments).nan_to_num_(0.0, 0.0), alpha=4.0)
     sample_objective = Objective(sample_data, replace(objective.penalty, ridge=ridge))
-    return Subproblem(
-        sample_objective,
-        Tolerance(parameter_count / sample_size / 4, requires_certificate=False),
-        8,
-    )
+    tolerance = Tolerance(parameter_count / sample_size / 4, requires_certificate=False)
+    return solve(sample_objective, tolerance, 8, None).params
 
 
-def _create_row_space_subproblem(objective: Objective, tolerance: Tolerance) -> Subproblem | None:
+def solve_in_row_space(objective: Objective, tolerance: Tolerance, solve: Solve) -> Tensor | None:
     """The reduction of `operators.row_space`, for a wide problem with a ridge penalty."""
     data, layout, penalty = objective.data, objective.layout, objective.penalty
     row_count, feature_count = data.statistics.row_count, layout.feature_count
@@ -70,26 +55,14 @@ def _create_row_space_subproblem(objective: Objective, tolerance: Tolerance) -> 
     reduced_layout = replace(layout, feature_count=row_count)
     reduced_design = DenseDesign(cholesky_factor.contiguous(), design.device)
     shard = Shard(reduced_design, replace(data.shard.loss, dtype=torch.float64), reduced_layout)
-    reduced_data = replace(
-        data,
-        shard=shard,
-        layout=reduced_layout,
-        statistics=reduced_design.statistics,
-        dtype=torch.float64,
-    )
+    reduced_data = replace(data.with_dtype(torch.float64), shard=shard, layout=reduced_layout)
     unit_ridge = Penalty(
         reduced_layout.join(ridge.new_ones(row_count, layout.output_count), intercept_ridge)
     )
-
-    def to_full_params(params: Tensor) -> Tensor:
-        coef, intercept = reduced_layout.split(params)
-        row_weights = compute_dual_coef(cholesky_factor, coef).to(data.dtype)
-        return layout.join(design.multiply_transposed(row_weights) * inverse_ridge, intercept)
-
-    reduced = Objective(replace(reduced_data, center=None), unit_ridge)
-    return Subproblem(
-        reduced,
-        Tolerance(tolerance.relative / 1e4, requires_certificate=False),
-        100,
-        to_full_params,
+    reduced = Objective(
+        replace(reduced_data, statistics=shard.design.statistics, center=None), unit_ridge
     )
+    reduced_tolerance = Tolerance(tolerance.relative / 1e4, requires_certificate=False)
+    coef, intercept = reduced_layout.split(solve(reduced, reduced_tolerance, 100, None).params)
+    dual_coef = compute_dual_coef(cholesky_factor, coef).to(data.dtype)
+    return layout.join(design.multiply_transposed(dual_coef) * inverse_ridge, intercept)

@@ -1,7 +1,6 @@
 """First-order stopping test for exact fits that have no duality gap certificate."""
 
 import torch
-from torch import Tensor
 
 from ..operators.shard import Point
 from .objective import Objective, State
@@ -17,7 +16,8 @@ def is_stationary(objective: Objective, state: State, relative_gap: float) -> bo
     The diagonal is evaluated at the intercept-only model. At `state`, the curvature of separated
     rows vanishes as fast as their residuals, so the test would never pass.
     """
-    null_point = Point(_compute_intercept_only_params(objective))
+    null_point = Point(objective.compute_null_params())
+    null_point.params[: objective.layout.coef_count] = 0  # even if the bounds exclude zero
     diagonal = CenteredDiagonal(objective, null_point, torch.float64)
     gradient = diagonal.centering.to_centered_gradient(state.gradient.clone())
     violation = objective.penalty.compute_violation(state.params, gradient)
@@ -26,9 +26,3 @@ def is_stationary(objective: Objective, state: State, relative_gap: float) -> bo
         predicted_decrease
         <= max(_TOLERANCE_FACTOR * relative_gap, _MIN_RELATIVE_DECREASE) * objective.null_value
     )
-
-
-def _compute_intercept_only_params(objective: Objective) -> Tensor:
-    params = objective.compute_null_params()
-    params[: objective.layout.coef_count] = 0
-    return params
