@@ -117,9 +117,9 @@ class MultinomialCurvature(Curvature):
         """One Gram matrix for each edge. A diagonal block is minus the rest of its row."""
         class_count = self.weighted.shape[-1]
         first, second = torch.triu_indices(class_count, class_count, 1, device=self.labels.device)
-        edge_weights = self.weighted.mT.index_select(-2, first)
-        edge_weights *= self.probabilities.mT.index_select(-2, second)
-        grams = design.compute_grams(edge_weights.mT.to(dtype)).neg_()
+        edge_weights = self.weighted.movedim(-1, 0).index_select(0, first)
+        edge_weights *= self.probabilities.movedim(-1, 0).index_select(0, second)
+        grams = design.compute_grams(edge_weights.movedim(0, -2).contiguous().mT.to(dtype)).neg_()
         blocks = grams.new_zeros(*grams.shape[:-3], class_count, class_count, *grams.shape[-2:])
         blocks[..., first, second, :, :] = grams
         blocks[..., second, first, :, :] = grams

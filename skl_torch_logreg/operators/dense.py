@@ -39,10 +39,9 @@ class DenseDesign(Design):
 
     def __post_init__(self) -> None:
         row_count, column_count = self.values.shape
-        self.shape = (
-            row_count,
-            column_count if self.column_indices is None else len(self.column_indices),
-        )
+        if self.column_indices is not None:
+            column_count = len(self.column_indices)
+        self.shape = row_count, column_count
 
     @property
     def statistics(self) -> MatrixStatistics:

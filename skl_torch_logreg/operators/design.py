@@ -147,12 +147,9 @@ class Design(Operator):
         `weights` must be non-negative.
         """
         (row_count, gram_count), width = weights.shape, self.shape[1] + 1
-        is_on_cpu = self.device.type == "cpu"
-        scratch_entries = (
-            _CPU_SCRATCH_ENTRIES
-            if is_on_cpu
-            else get_scratch_entry_count(self.device, _GPU_SCRATCH_ENTRIES)
-        )
+        scratch_entries = _CPU_SCRATCH_ENTRIES
+        if self.device.type != "cpu":
+            scratch_entries = get_scratch_entry_count(self.device, _GPU_SCRATCH_ENTRIES)
         max_block_rows = max(scratch_entries // (gram_count * width), 4 * width)
         if row_count <= max_block_rows:
             return compute_dense_grams(self.to_dense(weights.dtype), weights)

@@ -2,45 +2,25 @@
 
 from dataclasses import dataclass
 
-import torch
 from torch import Tensor
 
-from .design import Design, MatrixStatistics, Operator, compute_dense_grams
+from .blocked import BlockedOperator
+from .design import MatrixStatistics, Operator, compute_dense_grams
 from .hardware import get_throughput
-from .shard import get_block_row_count
-from .tensors import split_range, sum_results
 
 
-class SharedOperator(Operator):
-    """One matrix for all the problems, which each product reads once, in blocks of rows."""
-
-    def __init__(self, design: Design) -> None:
-        self.design = design
-        self.shape = design.shape
-        self.device = design.device
-        slices = split_range(design.shape[0], get_block_row_count(design, 1))
-        self._blocks = [(rows, design.select_rows(rows)) for rows in slices]
-
-    @property
-    def statistics(self) -> MatrixStatistics:
-        return self.design.statistics
+class SharedOperator(BlockedOperator):
+    """One matrix for all the problems, which each product reads once."""
 
     def multiply(self, coef: Tensor) -> Tensor:
         merged = _merge_problems(coef).T.contiguous().T  # as oneDNN requires
-        logits = torch.cat([block.multiply(merged).T for _, block in self._blocks], 1)
-        return _split_problems(logits.T, len(coef))
+        return _split_problems(super().multiply(merged), len(coef))
 
     def multiply_transposed(self, per_row: Tensor) -> Tensor:
-        merged = _merge_problems(per_row)
-        total = sum_results(block.multiply_transposed(merged[rows]) for rows, block in self._blocks)
-        return _split_problems(total, len(per_row))
+        return _split_problems(super().multiply_transposed(_merge_problems(per_row)), len(per_row))
 
     def compute_squared_sums(self, weights: Tensor) -> Tensor:
-        merged = _merge_problems(weights)
-        total = sum_results(
-            block.compute_squared_sums(merged[rows]) for rows, block in self._blocks
-        )
-        return _split_problems(total, len(weights))
+        return _split_problems(super().compute_squared_sums(_merge_problems(weights)), len(weights))
 
 
 def _merge_problems(stack: Tensor) -> Tensor:

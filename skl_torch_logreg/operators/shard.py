@@ -116,10 +116,7 @@ class Block:
         return curvature
 
     def multiply_hessian(self, point: Point, vector: Tensor) -> Tensor:
-        if (
-            point.pruning_threshold
-            and (product := self._multiply_pruned_hessian(point, vector)) is not None
-        ):
+        if (product := self._multiply_pruned_hessian(point, vector)) is not None:
             return product
         design = self.design.load(vector.dtype)
         curvature = self.compute_curvature(point, vector.dtype)
@@ -129,13 +126,12 @@ class Block:
 
     def _multiply_pruned_hessian(self, point: Point, vector: Tensor) -> Tensor | None:
         """None unless X is row-major in memory and most (row, class) pairs can be pruned."""
-        layout, rows = self.layout, self.design.get_row_major_values()
-        if (
-            rows is None
-            or layout.output_count == 1
-            or rows.numel() * layout.output_count < MIN_FLOAT32_WORK
-            or not compiled.request_kernels(PRUNING, rows.numel() * layout.output_count // 20, rows)
-        ):
+        layout = self.layout
+        rows = self.design.get_row_major_values() if point.pruning_threshold else None
+        if rows is None or layout.output_count == 1:
+            return None
+        work = rows.numel() * layout.output_count
+        if work < MIN_FLOAT32_WORK or not compiled.request_kernels(PRUNING, work // 20, rows):
             return None
         if (self, "pairs") not in point.cache:
             curvature = self.compute_curvature(point)

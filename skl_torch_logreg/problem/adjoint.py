@@ -58,7 +58,8 @@ class AdjointSystem:
         work, cholesky_work = row_count * size, (row_count + size / 3) * size**2
         is_small = work <= _MAX_BATCHED_WORK
         if is_small and cholesky_work <= _CG_WORK_FACTOR * work + _CG_OVERHEAD / self.batch.count:
-            chunk_size, solve = max_entries // max(work, size**2), self._solve_by_cholesky
+            chunk_size = max_entries // max(work, size**2, row_count * output_count**2)
+            solve = self._solve_by_cholesky
         elif is_shared and output_count == 1 < self.batch.count:
             chunk_size, solve = MAX_SCRATCH_ENTRIES // (row_count + size), self._solve_with_shared_X
         elif is_small:

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..solvers.conjugate_gradients import CGState
 from .hessian_products import HessianProducts
 from .row_deletion import QuadraticModel, RowDeletion
 
@@ -50,13 +51,12 @@ def _solve_steps(
     fractions = is_deleted * products.model.deleted_fractions.to(products.dtype)[:, None]
     rhs = products.multiply_transposed(residuals.to(products.dtype)[:, None] * fractions)
     row_scales = (1 - fractions).clamp_min_(_KEPT_CURVATURE)
-    steps = torch.zeros_like(rhs)
-    for state in products.iterate_solutions(rhs, row_scales):
-        steps = state.solution.view_as(rhs)
+
+    def should_stop(state: CGState) -> bool:
         tolerance = _INCREASE_TOLERANCE * 2 * state.decrease + _LOSS_TOLERANCE * fitted_loss
-        if 2 * state.estimate_error() <= tolerance:
-            break
-    return steps
+        return 2 * state.estimate_error() <= tolerance
+
+    return products.solve(rhs, should_stop, row_scales)
 
 
 def _compute_bias_correction(

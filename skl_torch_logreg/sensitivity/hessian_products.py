@@ -13,10 +13,9 @@ from torch.nn.functional import pad
 
 from ..objective.centering import Centering
 from ..objective.layout import Layout
-from ..operators.design import Design
-from ..operators.sparse import SparseDesign
-from ..operators.tensors import MAX_SCRATCH_ENTRIES, split_range, sum_results
-from ..solvers.conjugate_gradients import CGState, iterate_conjugate_gradients
+from ..operators.blocked import BlockedOperator
+from ..operators.tensors import split_range
+from ..solvers.conjugate_gradients import CGState, run_conjugate_gradients
 from .row_deletion import QuadraticModel
 
 _MAX_ITERATIONS = 300
@@ -30,20 +29,11 @@ def apply_to_flat_params(function: Callable[[Tensor], Tensor], params: Tensor) -
 
 class HessianProducts:
     def __init__(self, model: QuadraticModel) -> None:
-        self.model, design = model, model.design
-        row_count, feature_count = design.shape
-        # A sparse design caches its transpose, which a block of its rows would not share.
-        self.blocks = (
-            [(slice(None), design)]
-            if isinstance(design, SparseDesign)
-            else [
-                (rows, design.select_rows(rows))
-                for rows in split_range(row_count, MAX_SCRATCH_ENTRIES // feature_count)
-            ]
-        )
+        self.model = model
+        self.operator = BlockedOperator(model.design)
         self.curvature = model.loss.compute_curvature(model.logits)
         self.weights = weights = self.curvature.compute_output_curvature()
-        sums, squares = sum_results(block.compute_moments(weights[r]) for r, block in self.blocks)
+        sums, squares = self.operator.compute_moments(weights)
         totals = weights.sum(0)
         self.loss_diagonal = torch.cat((squares, totals[None]))
         # The solves need two digits, but squares of unscaled columns could overflow float32.
@@ -73,7 +63,9 @@ class HessianProducts:
         diagonal = loss_diagonal + self._penalty_diagonal
         return diagonal.reciprocal_().nan_to_num_(0.0, 0.0).mul_(self.model.is_free[:, None])
 
-    def iterate_solutions(self, rhs: Tensor, row_scales: Tensor | None = None) -> Iterator[CGState]:
+    def solve(
+        self, rhs: Tensor, should_stop: Callable[[CGState], bool], row_scales: Tensor | None = None
+    ) -> Tensor:
         """Conjugate gradients on flat vectors. They form one system, so they share the step sizes.
 
         `row_scales`, of shape (row_count, vector_count, 1), multiplies each row's curvature.
@@ -81,7 +73,8 @@ class HessianProducts:
         loss_diagonal = self.loss_diagonal.to(self.dtype)[:, None]
         if row_scales is not None:
             weights = self.weights.to(self.dtype)[:, None] * row_scales
-            loss_diagonal = self._sum_over_rows(weights, lambda block: block.compute_squared_sums)
+            squares = self.operator.compute_squared_sums(weights.flatten(1))
+            loss_diagonal = torch.cat((squares.unflatten(1, rhs.shape[1:]), weights.sum(0)[None]))
         inverse_diagonal = self.invert_diagonal(loss_diagonal * self._centered_fractions)
         output_count = rhs[0].numel()  # as one model that has the outputs of all the vectors
         layout = Layout(len(rhs) - 1, output_count, output_count)
@@ -103,21 +96,13 @@ class HessianProducts:
             params.view_as(rhs).mul_(inverse_diagonal)
             return centering.to_original_params(params)
 
-        return iterate_conjugate_gradients(
-            multiply_hessian, precondition, rhs.flatten(), _MAX_ITERATIONS
-        )
+        return run_conjugate_gradients(
+            multiply_hessian, precondition, rhs.flatten(), _MAX_ITERATIONS, should_stop
+        ).solution.view_as(rhs)
 
     def multiply(self, params: Tensor) -> Tensor:
-        parts = [block.multiply_affine(params.flatten(1)) for _, block in self.blocks]
-        return (torch.cat(parts) if len(parts) > 1 else parts[0]).unflatten(1, params.shape[1:])
+        return self.operator.multiply_affine(params.flatten(1)).unflatten(1, params.shape[1:])
 
     def multiply_transposed(self, per_row: Tensor) -> Tensor:
-        return self._sum_over_rows(per_row, lambda block: block.multiply_transposed)
-
-    def _sum_over_rows(
-        self, per_row: Tensor, get_product: Callable[[Design], Callable[[Tensor], Tensor]]
-    ) -> Tensor:
-        """A product with the columns of X, and then the plain sum for the intercept's column."""
-        flat = per_row.flatten(1)
-        sums = sum_results(get_product(block)(flat[rows]) for rows, block in self.blocks)
-        return torch.cat((sums, flat.sum(0)[None])).unflatten(1, per_row.shape[1:])
+        sums = self.operator.multiply_affine_transposed(per_row.flatten(1))
+        return sums.unflatten(1, per_row.shape[1:])

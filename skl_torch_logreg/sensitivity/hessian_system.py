@@ -14,7 +14,7 @@ from torch import Tensor
 
 from ..objective.tolerance import Tolerance
 from ..operators.tensors import read_scalars
-from ..solvers.conjugate_gradients import LinearMap, iterate_conjugate_gradients
+from ..solvers.conjugate_gradients import CGState, LinearMap, run_conjugate_gradients
 from ..solvers.newton_system import SmoothSystem
 from ..solvers.objective import Objective
 from ..solvers.precision import FLOAT64, Float64RequiredError, Precision, select_precision
@@ -87,15 +87,16 @@ def solve_to_tolerance(
     scale = rhs.abs().amax(-1, keepdim=True)
     # A gradient scaler expects an overflow to propagate: that problem's solution becomes NaN.
     (host_scale,) = read_scalars(scale[..., 0])
-    solution = torch.zeros_like(rhs)
     has_converged = np.equal(host_scale, 0) | ~np.isfinite(host_scale)
     scale.clamp_min_(torch.finfo(rhs.dtype).tiny)
     relative_error = max(tolerance.relative, _MIN_RELATIVE_ERROR)
-    for cg_state in iterate_conjugate_gradients(
-        multiply, precondition, rhs / scale, max_iterations
-    ):
-        solution, error = cg_state.solution, cg_state.estimate_error()
-        has_converged = has_converged | (error <= relative_error * cg_state.decrease)
-        if np.all(has_converged):
-            break
-    return solution * scale, has_converged
+
+    def should_stop(cg_state: CGState) -> Any:
+        nonlocal has_converged
+        has_converged |= cg_state.estimate_error() <= relative_error * cg_state.decrease
+        return np.all(has_converged)
+
+    cg_state = run_conjugate_gradients(
+        multiply, precondition, rhs / scale, max_iterations, should_stop
+    )
+    return cg_state.solution * scale, has_converged

@@ -30,7 +30,7 @@ class _ProbeSolver(HessianProducts):
         derivative in W, and is exact if the nonzero entries of a are equal.
         """
         inverse_diagonal, variances = self.invert_diagonal(self.loss_diagonal[:, None])[:, 0], []
-        for rows, block in self.blocks:
+        for rows, block in self.operator.blocks:
             squares = block.compute_abs_power(2, torch.float64)
             first = squares.multiply_affine(inverse_diagonal)
             fourth_powers = squares.compute_abs_power(2, torch.float64)
@@ -49,11 +49,7 @@ class _ProbeSolver(HessianProducts):
             signs = self._sample_signs(len(ridge), probe_count)
             rhs += apply_to_flat_params(norm_hessian.multiply_root, signs)
         rhs += self.multiply_transposed(noise)
-        solution = torch.zeros_like(rhs)
-        for state in self.iterate_solutions(rhs):
-            solution = state.solution.view_as(rhs)
-            if state.last_decrease * state.iteration_count <= _RELATIVE_TOLERANCE * state.decrease:
-                break
+        solution = self.solve(rhs, lambda state: state.has_slowed(_RELATIVE_TOLERANCE))
         return self.multiply(solution).double(), noise.double()
 
     def _sample_signs(self, length: int, probe_count: int) -> Tensor:

@@ -172,18 +172,10 @@ def _orthogonalize(data: Data, penalty: Penalty, point: Point, resolution: float
     squared_norms, ridge = gram.diagonal().clone(), layout.reduce_to_columns(penalty.ridge)
     noise = resolution**2 * squared_norms + _compute_input_noise(data, penalty, squared_norms)
     identity = torch.ones_like(squared_norms).diag()
-    all_false = torch.zeros_like(squared_norms, dtype=torch.bool)
-    basis = Basis(
-        layout,
-        identity,
-        identity.clone(),
-        squared_norms,
-        all_false,
-        all_false.clone(),
-        all_false.clone(),
-    )
+    masks = gram.new_zeros(3, len(gram), dtype=torch.bool)
+    basis = Basis(layout, identity, identity.clone(), squared_norms, *masks)
     gram.diagonal().add_(ridge)
-    for _ in range(_MAX_PASSES + (data.rounding_scale < 1)):
+    for _ in range(_MAX_PASSES + 1 if data.rounding_scale < 1 else _MAX_PASSES):
         dependent = _replace_dependent_columns(basis, gram, noise)
         if not len(dependent):
             break

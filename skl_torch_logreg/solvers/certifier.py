@@ -138,9 +138,9 @@ class GapCertifier:
     ) -> Iterator[tuple[Tensor, int]]:
         stride = self._select_stride(features, gap_slack)
         costs = self._get_costs(features)
-        cost = costs.estimate_exact_step_cost(stride) + costs.qr_cost * (
-            not self._objective.penalty.is_smooth
-        )
+        cost = costs.estimate_exact_step_cost(stride)
+        if not self._objective.penalty.is_smooth:
+            cost += costs.qr_cost
         if cost <= max(self._cost_budget, expected_cost):
             self._cost_budget = max(self._cost_budget - cost, 0.0)
             yield features, stride

@@ -1,6 +1,6 @@
 """Preconditioned conjugate gradients, for one system or for one on each entry of a problem axis."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -27,6 +27,11 @@ class CGState:
     monitored_value: Any = 0.0
     max_step_size: Any = 1.0
 
+    def has_slowed(self, relative_decrease: Any, previous_decrease: float = 0.0) -> Any:
+        """Nash's truncation test. `previous_decrease` is that of an enclosing method."""
+        total_decrease = previous_decrease + self.decrease
+        return self.iteration_count * self.last_decrease <= relative_decrease * total_decrease
+
     def estimate_error(self) -> Any:
         """The quadratic's excess over its minimum.
 
@@ -36,14 +41,15 @@ class CGState:
         return self.max_step_size * self.remaining_decrease
 
 
-def iterate_conjugate_gradients(
+def run_conjugate_gradients(
     multiply: LinearMap,
     precondition: LinearMap,
     rhs: Tensor,
     max_iterations: int,
+    should_stop: Callable[[CGState], Any],
     monitor: LinearMap | None = None,
-) -> Iterator[CGState]:
-    """Solve `multiply(x) = rhs`, and yield the state after each iteration.
+) -> CGState:
+    """Solve `multiply(x) = rhs`, until `should_stop` is true after an iteration.
 
     Each iteration synchronises with the device once, and also reads the scalar `monitor(x)`.
     """
@@ -63,12 +69,14 @@ def iterate_conjugate_gradients(
             step_size, previous_squared_norm, squared_norm, monitored_value
         )
         if not np.any(host_step_size > 0):  # nonpositive curvature, caused by rounding error
-            return
+            break
         cg_state.iteration_count += 1
         cg_state.last_decrease = host_step_size * host_previous / 2
         cg_state.remaining_decrease = host_current / 2
         cg_state.max_step_size = np.maximum(cg_state.max_step_size, host_step_size)
         cg_state.decrease += cg_state.last_decrease
-        yield cg_state
+        if should_stop(cg_state):
+            break
         beta = (squared_norm / previous_squared_norm).nan_to_num_(0.0, 0.0, 0.0)
         direction = preconditioned.addcmul_(direction, beta[..., None])
+    return cg_state

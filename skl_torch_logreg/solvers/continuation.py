@@ -26,30 +26,25 @@ _MIN_PENALTY_FRACTION = (0.02, 0.05)  # of the objective
 _MAX_ROWS_PER_PARAMETER = 5  # with more, classes are seldom separable
 
 
-def _estimate_curvature_to_ridge_ratio(objective: Objective) -> float:
+def _estimate_curvature_to_ridge_ratio(objective: Objective) -> float | None:
     """The factor on the ridge at which it would equal one uncertain row's curvature.
 
-    It is zero unless the penalty is a ridge, there are few rows for each parameter, and exact
+    It is None unless the penalty is a weak ridge, there are few rows for each parameter, and exact
     Newton steps are costly.
     """
     data, layout = objective.data, objective.layout
     is_ridge = objective.penalty.is_smooth and objective.has_full_ridge
     is_tall = data.statistics.row_count > _MAX_ROWS_PER_PARAMETER * layout.size
     if not is_ridge or is_tall or data.problem_shape or objective.costs.has_cheap_hessian:
-        return 0.0
+        return None
     if objective.cache.mean_squares is None:
         sums, _, shard_count = data.sum_shards(Shard.compute_even_moments, 100)
         objective.cache.mean_squares = sums[:, 0] / shard_count
     ratios = objective.cache.mean_squares / layout.split(objective.penalty.ridge)[0][:, 0]
     # A few columns in large units cannot separate the classes.
     limit = 100 * ratios[ratios > 0].median()
-    return float(_MAX_CURVATURE * ratios.clamp_max(limit).sum().nan_to_num(0.0, 0.0))
-
-
-def _is_weak(objective: Objective, curvature_to_ridge_ratio: float) -> bool:
-    return (
-        curvature_to_ridge_ratio > _MIN_CURVATURE_TO_RIDGE_RATIO[objective.layout.output_count > 1]
-    )
+    ratio = float(_MAX_CURVATURE * ratios.clamp_max(limit).sum().nan_to_num(0.0, 0.0))
+    return ratio if ratio > _MIN_CURVATURE_TO_RIDGE_RATIO[layout.output_count > 1] else None
 
 
 def _is_bounded_by_ridge(objective: Objective, state: State) -> bool:
@@ -61,14 +56,14 @@ def _is_bounded_by_ridge(objective: Objective, state: State) -> bool:
 
 
 def is_nearly_separable(objective: Objective, state: State) -> bool:
-    is_weak = _is_weak(objective, _estimate_curvature_to_ridge_ratio(objective))
+    is_weak = _estimate_curvature_to_ridge_ratio(objective) is not None
     return is_weak and _is_bounded_by_ridge(objective, state)
 
 
 def follow_ridge_path(objective: Objective, solve: Solve) -> Tensor | None:
     """A starting point from rough fits under stronger ridges, or None if the ridge is strong."""
     curvature_to_ridge_ratio = _estimate_curvature_to_ridge_ratio(objective)
-    if not _is_weak(objective, curvature_to_ridge_ratio):
+    if curvature_to_ridge_ratio is None:
         return None
     stage_count = min(max(round(math.log(curvature_to_ridge_ratio, _STAGE_FACTOR)), 1), _MAX_STAGES)
     start = previous = None

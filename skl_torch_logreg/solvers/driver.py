@@ -97,7 +97,7 @@ class Solver:
         remaining_steps = _LATE_ITERATION_STEPS if is_late else 1
         while self.status is Status.RUNNING and remaining_steps:
             try:
-                remaining_steps -= self._take_step()
+                remaining_steps -= 1 if self._take_step() else 0
             except Float64RequiredError:
                 self._switch_to_float64()
             except OutOfRangeError:

@@ -51,11 +51,7 @@ class ProblemProperties:
     @cached_property
     def sampled_hessian_passes(self) -> float:
         """The cost of a sampled Hessian, in passes over X."""
-        costs = self.costs
-        return (
-            costs.estimate_float32_hessian_cost(get_initial_sample_size(costs))
-            / costs.evaluation_cost
-        )
+        return self.costs.estimate_sampled_hessian_passes(get_initial_sample_size(self.costs))
 
     @property
     def is_uncorrelated(self) -> bool:
@@ -236,14 +232,11 @@ class MethodSelector:
 
     def select_next_method(self) -> bool:
         """Switch to the next applicable method, or restart the current one and return False."""
-        for index in range(self._index + 1, len(self._candidates)):
-            candidate = self._candidates[index]
-            allows_approximation = (
-                self._properties.prefers_approximation and not self._exceeds_newton_cost()
-            )
-            if (allows_approximation or not candidate.is_approximate) and candidate.is_applicable(
-                self._properties
-            ):
+        properties = self._properties
+        allows_approximation = properties.prefers_approximation and not self._exceeds_newton_cost()
+        for index, candidate in enumerate(self._candidates[self._index + 1 :], self._index + 1):
+            is_allowed = allows_approximation or not candidate.is_approximate
+            if is_allowed and candidate.is_applicable(properties):
                 self._index, self._iteration_count = index, 0
                 self.methods.append(candidate.method)
                 self.restart(self._objective, self._precision)

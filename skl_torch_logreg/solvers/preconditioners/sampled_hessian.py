@@ -23,8 +23,7 @@ class SampledHessian(Preconditioner):
 
     def __init__(self, objective: Objective, precision: Precision) -> None:
         self._objective, self._dtype = objective, precision.hessians
-        self._costs = objective.costs
-        self._sample_size = get_initial_sample_size(self._costs)
+        self._sample_size = get_initial_sample_size(objective.costs)
         self._basis: Basis | None = None
         self._last_decrease, self._iterations_until_rebuild = math.inf, 0.0
         self._is_built = False
@@ -41,10 +40,7 @@ class SampledHessian(Preconditioner):
         self._is_built = True
         self._last_decrease = math.inf
         # Defer the next build until the iterations have cost half as much as this one.
-        pass_count = (
-            self._costs.estimate_float32_hessian_cost(self._sample_size)
-            / self._costs.evaluation_cost
-        )
+        pass_count = self._objective.costs.estimate_sampled_hessian_passes(self._sample_size)
         self._iterations_until_rebuild = min(pass_count / 2, _MAX_REBUILD_INTERVAL)
         return True
 

@@ -8,7 +8,7 @@ from torch import Tensor
 from ...objective.group_penalty import GroupPenalty
 from ...objective.tuning import TUNING
 from ...operators.tensors import read_scalars
-from ..conjugate_gradients import iterate_conjugate_gradients
+from ..conjugate_gradients import CGState, run_conjugate_gradients
 from ..objective import Objective, State
 from ..preconditioners.diagonal import MIN_CURVATURE, CenteredDiagonal
 
@@ -152,23 +152,16 @@ class ImplicitQuadratic:
             product = self._multiply_hessian(vector)
             return product if norm_hessian is None else product.add_(norm_hessian.multiply(vector))
 
-        cg_states = iterate_conjugate_gradients(
-            multiply,
-            inverse.mul if norm_hessian is None else partial(norm_hessian.solve_shifted, inverse),
-            rhs,
-            TUNING.max_cg_iterations,
-            compute_infeasibility,
+        def should_stop(cg_state: CGState) -> bool:
+            has_slowed = cg_state.has_slowed(relative_decrease, self._decrease)
+            return has_slowed or cg_state.monitored_value > cg_state.decrease
+
+        solve = (
+            inverse.mul if norm_hessian is None else partial(norm_hessian.solve_shifted, inverse)
         )
-        solution = torch.zeros_like(rhs)
-        for cg_state in cg_states:
-            solution, total_decrease = cg_state.solution, self._decrease + cg_state.decrease
-            has_slowed = (
-                cg_state.iteration_count * cg_state.last_decrease
-                <= relative_decrease * total_decrease
-            )
-            if has_slowed or cg_state.monitored_value > cg_state.decrease:
-                break
-        return solution
+        return run_conjugate_gradients(
+            multiply, solve, rhs, TUNING.max_cg_iterations, should_stop, compute_infeasibility
+        ).solution
 
 
 def _compute_scaled_squared_norm(vector: Tensor, inverse: Tensor) -> Tensor:

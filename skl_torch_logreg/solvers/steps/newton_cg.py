@@ -11,7 +11,7 @@ from torch.linalg import vecdot
 
 from ...objective.tuning import TUNING
 from ...operators.tensors import read_scalars, scale_problems
-from ..conjugate_gradients import CGState, iterate_conjugate_gradients
+from ..conjugate_gradients import CGState, run_conjugate_gradients
 from ..objective import Objective, State
 from ..precision import Float64RequiredError, Precision
 from ..preconditioners.base import Preconditioner
@@ -50,10 +50,8 @@ class NewtonCG(Step):
         point = replace(state.point, pruning_threshold=pruning_threshold)
         multiply = partial(objective.multiply_hessian, point)
         max_iterations, solve = _MAX_CG_ITERATIONS[self._dtype], self.preconditioner.solve
-        cg_state = CGState(torch.zeros_like(rhs), rhs)
-        for cg_state in iterate_conjugate_gradients(multiply, solve, rhs, max_iterations):
-            if self._should_stop_cg(cg_state, target_gap / state.value / 2):
-                break
+        should_stop = partial(self._should_stop_cg, target_gap / state.value / 2)
+        cg_state = run_conjugate_gradients(multiply, solve, rhs, max_iterations, should_stop)
         self.total_cost += cg_state.iteration_count * self.costs.evaluation_cost
         self._product_count = cg_state.iteration_count
         if self._dtype == torch.float32 and cg_state.iteration_count in (0, max_iterations):
@@ -70,16 +68,13 @@ class NewtonCG(Step):
             read_scalars(vecdot(gradient, self.preconditioner.solve(gradient)))[0] / 2 * after.value
         )
 
-    def _should_stop_cg(self, cg_state: CGState, relative_target_gap: float) -> bool:
+    def _should_stop_cg(self, relative_target_gap: float, cg_state: CGState) -> bool:
         """Nash's truncation test, with a forcing term that decreases near the optimum.
 
         CG also stops once the residual's duality gap under the ridge is within the target.
         """
         forcing_term = np.minimum(self.max_forcing_term, 3 * cg_state.decrease**0.25)
-        has_converged = (
-            cg_state.iteration_count * cg_state.last_decrease <= forcing_term * cg_state.decrease
-        )
-        if np.mean(has_converged) >= TUNING.batch_quorum:
+        if np.mean(cg_state.has_slowed(forcing_term)) >= TUNING.batch_quorum:
             return True
         if (
             np.any(cg_state.remaining_decrease > relative_target_gap)

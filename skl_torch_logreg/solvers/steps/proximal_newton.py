@@ -78,7 +78,7 @@ class ProximalNewton(Step):
         ):
             return self._minimize_implicit_model(objective, state)
         is_slow = self._is_near_optimum and self._convergence_rate > 0.1
-        self._sample_size = max(self._sample_size * (1 + is_slow), min_sample_size)
+        self._sample_size = max(self._sample_size * (2 if is_slow else 1), min_sample_size)
         self.total_cost += costs.estimate_hessian_cost(self._sample_size)
         if costs.has_costly_hessian:
             objective = objective.sample_rows(state.point, self._sample_size)
@@ -92,9 +92,8 @@ class ProximalNewton(Step):
 
     def _minimize_implicit_model(self, objective: Objective, state: State) -> Tensor:
         model = ImplicitQuadratic(objective, state)
-        self._slow_step_count += self._is_exact or (
-            self._is_near_optimum and self._convergence_rate > 0.2
-        )
+        if self._is_exact or (self._is_near_optimum and self._convergence_rate > 0.2):
+            self._slow_step_count += 1
         relative_decrease = 0.1 / (1 + self._slow_step_count) ** 2
         is_final = self._last_decrease < 0.1 * state.value
         # Near the end, few parameters still enter or leave, so first-order steps add little.
