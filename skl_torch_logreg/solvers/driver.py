@@ -306,15 +306,17 @@ class Solver:
         return min(states, key=lambda state: np.sum(state.value))
 
     def _solve_subproblem(self) -> Tensor | None:
-        objective, tolerance = self.objective, self.tolerance
         if self._is_batch:
             return None
-        if (start := solve_on_sample(objective, _minimize)) is not None:
-            return start
-        if (start := solve_in_row_space(objective, tolerance, _minimize)) is not None:
-            self._should_certify_start = tolerance.requires_certificate and tolerance.relative > 0
-            return start
-        return follow_ridge_path(objective, _minimize) if self.allows_continuation else None
+        objective = self.objective
+        start = solve_on_sample(objective, _minimize)
+        start = start or solve_in_row_space(objective, self.tolerance, _minimize)
+        if start is None:
+            return follow_ridge_path(objective, _minimize) if self.allows_continuation else None
+        params, start_tolerance = start
+        is_accurate = start_tolerance.relative < self.tolerance.relative
+        self._should_certify_start = self.tolerance.requires_certificate and is_accurate
+        return params
 
 
 def _minimize(

@@ -17,9 +17,10 @@ from .objective import Objective, State
 
 # Minimises an objective to a tolerance, within a number of iterations, from a start or from None.
 type Solve = Callable[[Objective, Tolerance, int, Tensor | None], State]
+type Start = tuple[Tensor, Tolerance]  # the parameters, and the tolerance of their reduced problem
 
 
-def solve_on_sample(objective: Objective, solve: Solve) -> Tensor | None:
+def solve_on_sample(objective: Objective, solve: Solve) -> Start | None:
     """If rows far outnumber parameters, a loose fit on a sample saves the first full passes."""
     data, parameter_count = objective.data, objective.layout.size
     sample_size = max(data.statistics.row_count // 32, 2000, 15 * parameter_count)
@@ -36,10 +37,10 @@ def solve_on_sample(objective: Objective, solve: Solve) -> Tensor | None:
     layout.split(ridge)[0].add_((fourth_moments / second_moments).nan_to_num_(0.0, 0.0), alpha=4.0)
     sample_objective = Objective(sample_data, replace(objective.penalty, ridge=ridge))
     tolerance = Tolerance(parameter_count / sample_size / 4, requires_certificate=False)
-    return solve(sample_objective, tolerance, 8, None).params
+    return solve(sample_objective, tolerance, 8, None).params, tolerance
 
 
-def solve_in_row_space(objective: Objective, tolerance: Tolerance, solve: Solve) -> Tensor | None:
+def solve_in_row_space(objective: Objective, tolerance: Tolerance, solve: Solve) -> Start | None:
     """The reduction of `operators.row_space`, for a wide problem with a ridge penalty."""
     data, layout, penalty = objective.data, objective.layout, objective.penalty
     row_count, feature_count = data.statistics.row_count, layout.feature_count
@@ -65,4 +66,5 @@ def solve_in_row_space(objective: Objective, tolerance: Tolerance, solve: Solve)
     reduced_tolerance = Tolerance(tolerance.relative / 1e4, requires_certificate=False)
     coef, intercept = reduced_layout.split(solve(reduced, reduced_tolerance, 100, None).params)
     dual_coef = compute_dual_coef(cholesky_factor, coef).to(data.dtype)
-    return layout.join(design.multiply_transposed(dual_coef) * inverse_ridge, intercept)
+    coef = design.multiply_transposed(dual_coef) * inverse_ridge
+    return layout.join(coef, intercept), reduced_tolerance
