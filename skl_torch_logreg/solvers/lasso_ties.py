@@ -73,7 +73,7 @@ def _find_null_directions(objective: Objective, indices: Tensor) -> Array:
         return np.empty((len(indices), 0))
     data, costs = objective.data, objective.costs
     if costs.estimate_hessian_cost() <= _MAX_GRAM_PASSES * costs.evaluation_cost:
-        features = torch.arange(layout.feature_count)
+        features = torch.arange(layout.feature_count, device=indices.device)
     else:
         data = data.with_columns(features, None)
     gram = to_host(data.sum_blocks(_compute_gram))
