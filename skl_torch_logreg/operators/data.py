@@ -8,6 +8,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
+from ..objective.centering import Centering
 from ..objective.layout import Layout
 from ..objective.losses import Loss
 from .dense import EXTENDED_EPSILON_RATIO
@@ -53,6 +54,11 @@ class Data(ABC):
         """The length of the leading problem axis, or () without one."""
         return tuple(self.class_totals.shape[:-1])
 
+    @property
+    def centering(self) -> Centering:
+        """The change of variables between the user's columns and those of the shards."""
+        return Centering(self.layout, None if self.center is None else self.center[:, None])
+
     def with_dtype(self, dtype: torch.dtype) -> Self:
         return replace(self.map_shards(Shard.with_dtype, dtype), dtype=dtype)
 
@@ -96,18 +102,13 @@ class Data(ABC):
 
     def _scale_statistics(self, row_fraction: float, column_fraction: float) -> Self:
         statistics, fraction = self.statistics, row_fraction * column_fraction
-        scaled_counts = (
-            statistics.row_count * row_fraction,
-            statistics.stored_count * fraction,
-            statistics.byte_count * fraction,
+        statistics = replace(
+            statistics,
+            row_count=max(1, round(statistics.row_count * row_fraction)),
+            stored_count=max(1, round(statistics.stored_count * fraction)),
+            byte_count=max(1, round(statistics.byte_count * fraction)),
         )
-        row_count, stored_count, byte_count = (max(1, round(count)) for count in scaled_counts)
-        return replace(
-            self,
-            statistics=replace(
-                statistics, row_count=row_count, stored_count=stored_count, byte_count=byte_count
-            ),
-        )
+        return replace(self, statistics=statistics)
 
 
 @dataclass(eq=False, kw_only=True)

@@ -5,21 +5,20 @@ features + 1), with the intercepts last.
 """
 
 from dataclasses import dataclass, replace
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from ..objective.centering import Centering
 from ..objective.tolerance import Tolerance
 from ..objective.tuning import TUNING
 from ..operators.row_space import compute_dual_coef, factorize_rows
 from ..operators.tensors import MAX_COPIED_ENTRIES, MAX_SCRATCH_ENTRIES, split_range
-from ..solvers.hessian_system import solve_hessian_system
+from ..sensitivity.hessian_system import solve_hessian_system
+from ..sensitivity.small_hessian_systems import SmallHessianSystems
 from ..solvers.precision import MIN_FLOAT32_GAP
-from ..solvers.small_hessian_systems import SmallHessianSystems
 from .problem_set import ProblemSet
 from .spec import ModelSpecification
 from .torch_executor import create_data, create_objective, create_shared_operator
@@ -59,7 +58,8 @@ class AdjointSystem:
         work, cholesky_work = row_count * size, (row_count + size / 3) * size**2
         is_small = work <= _MAX_BATCHED_WORK
         if is_small and cholesky_work <= _CG_WORK_FACTOR * work + _CG_OVERHEAD / self.batch.count:
-            chunk_size, solve = max_entries // max(work, size**2), self._solve_by_cholesky
+            chunk_size = max_entries // max(work, size**2, row_count * output_count**2)
+            solve = self._solve_by_cholesky
         elif is_shared and output_count == 1 < self.batch.count:
             chunk_size, solve = MAX_SCRATCH_ENTRIES // (row_count + size), self._solve_with_shared_X
         elif is_small:
@@ -70,16 +70,14 @@ class AdjointSystem:
             return self._solve_chunks(chunk_size)
         return self._solve_remaining(*solve())
 
-    def _select_problems(self, part: slice) -> Self:
-        batch = self.batch.select_problems(part)
-        return replace(self, batch=batch, params=self.params[part], rhs=self.rhs[part])
-
     def _solve_chunks(self, chunk_size: int) -> tuple[Tensor, NDArray[Any]]:
-        parts = split_range(self.batch.count, chunk_size)
-        solutions, masks = zip(
-            *(self._select_problems(part).solve() for part in parts), strict=True
-        )
-        return torch.cat(solutions), np.concatenate(masks)
+        solution = torch.empty_like(self.rhs)
+        has_converged = np.empty(self.batch.count, bool)
+        for part in split_range(self.batch.count, chunk_size):
+            batch = self.batch.select_problems(part)
+            chunk = replace(self, batch=batch, params=self.params[part], rhs=self.rhs[part])
+            solution[part], has_converged[part] = chunk.solve()
+        return solution, has_converged
 
     def _solve_in_row_space(self) -> tuple[Tensor, NDArray[Any]] | None:
         """Outside the row space of X, the Hessian is the ridge. None if X is ill-conditioned."""
@@ -127,10 +125,10 @@ class AdjointSystem:
         self, solution: Tensor, has_converged: NDArray[Any]
     ) -> tuple[Tensor, NDArray[Any]]:
         """Solve each system that has not converged on its own `TrainingSet`, in place."""
+        output_count = self.rhs.shape[1]
         for index in np.flatnonzero(~has_converged).tolist():
             training_set = TrainingSet(*self.batch.get_problem(index, self.spec), self.rhs.device)
-            layout, center = training_set.data.layout, training_set.data.center
-            centering = Centering(layout, None if center is None else center[:, None])
+            centering = training_set.data.centering
             flat_solution, has_converged[index] = solve_hessian_system(
                 training_set.objective,
                 centering.to_centered_params(self.params[index].T.flatten().clone()),
@@ -139,7 +137,5 @@ class AdjointSystem:
                 ),
                 self.tolerance,
             )
-            solution[index] = (
-                centering.to_original_params(flat_solution).view(-1, layout.output_count).T
-            )
+            solution[index] = centering.to_original_params(flat_solution).view(-1, output_count).T
         return solution, has_converged

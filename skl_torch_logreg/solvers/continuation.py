@@ -6,20 +6,19 @@ its optimum, where the coefficients grow almost linearly in the logarithm of the
 """
 
 import math
-from collections.abc import Callable
 from dataclasses import replace
 
 from torch import Tensor
 
 from ..objective.tolerance import Tolerance
 from ..operators.shard import Shard
-from .costs import Costs
 from .objective import Objective, State
-from .starts import Subproblem
+from .starts import Solve
 
 _MAX_CURVATURE = 0.25  # p * (1 - p)
 _STAGE_FACTOR = 10.0
 _MAX_STAGES = 12
+_MAX_STAGE_ITERATIONS = 10
 _STAGE_TOLERANCE = Tolerance(0.03, requires_certificate=False)
 # For one output and for several. Binary fits have a cheap Hessian, and so tolerate weaker ridges.
 _MIN_CURVATURE_TO_RIDGE_RATIO = (2000, 5)
@@ -27,35 +26,25 @@ _MIN_PENALTY_FRACTION = (0.02, 0.05)  # of the objective
 _MAX_ROWS_PER_PARAMETER = 5  # with more, classes are seldom separable
 
 
-def _estimate_curvature_to_ridge_ratio(objective: Objective) -> float:
+def _estimate_curvature_to_ridge_ratio(objective: Objective) -> float | None:
     """The factor on the ridge at which it would equal one uncertain row's curvature.
 
-    It is zero unless the penalty is a ridge, there are few rows for each parameter, and exact
+    It is None unless the penalty is a weak ridge, there are few rows for each parameter, and exact
     Newton steps are costly.
     """
     data, layout = objective.data, objective.layout
     is_ridge = objective.penalty.is_smooth and objective.has_full_ridge
     is_tall = data.statistics.row_count > _MAX_ROWS_PER_PARAMETER * layout.size
-    if (
-        not is_ridge
-        or is_tall
-        or data.problem_shape
-        or Costs.from_objective(objective).has_cheap_hessian
-    ):
-        return 0.0
+    if not is_ridge or is_tall or data.problem_shape or objective.costs.has_cheap_hessian:
+        return None
     if objective.cache.mean_squares is None:
-        sums, shard_count = data.sum_shards(Shard.estimate_mean_squares)
-        objective.cache.mean_squares = sums / shard_count
+        sums, _, shard_count = data.sum_shards(Shard.compute_even_moments, 100)
+        objective.cache.mean_squares = sums[:, 0] / shard_count
     ratios = objective.cache.mean_squares / layout.split(objective.penalty.ridge)[0][:, 0]
     # A few columns in large units cannot separate the classes.
     limit = 100 * ratios[ratios > 0].median()
-    return float(_MAX_CURVATURE * ratios.clamp_max(limit).sum().nan_to_num(0.0, 0.0))
-
-
-def _is_weak(objective: Objective, curvature_to_ridge_ratio: float) -> bool:
-    return (
-        curvature_to_ridge_ratio > _MIN_CURVATURE_TO_RIDGE_RATIO[objective.layout.output_count > 1]
-    )
+    ratio = float(_MAX_CURVATURE * ratios.clamp_max(limit).sum().nan_to_num(0.0, 0.0))
+    return ratio if ratio > _MIN_CURVATURE_TO_RIDGE_RATIO[layout.output_count > 1] else None
 
 
 def _is_bounded_by_ridge(objective: Objective, state: State) -> bool:
@@ -67,14 +56,14 @@ def _is_bounded_by_ridge(objective: Objective, state: State) -> bool:
 
 
 def is_nearly_separable(objective: Objective, state: State) -> bool:
-    is_weak = _is_weak(objective, _estimate_curvature_to_ridge_ratio(objective))
+    is_weak = _estimate_curvature_to_ridge_ratio(objective) is not None
     return is_weak and _is_bounded_by_ridge(objective, state)
 
 
-def follow_ridge_path(objective: Objective, solve: Callable[[Subproblem], State]) -> Tensor | None:
+def follow_ridge_path(objective: Objective, solve: Solve) -> Tensor | None:
     """A starting point from rough fits under stronger ridges, or None if the ridge is strong."""
     curvature_to_ridge_ratio = _estimate_curvature_to_ridge_ratio(objective)
-    if not _is_weak(objective, curvature_to_ridge_ratio):
+    if curvature_to_ridge_ratio is None:
         return None
     stage_count = min(max(round(math.log(curvature_to_ridge_ratio, _STAGE_FACTOR)), 1), _MAX_STAGES)
     start = previous = None
@@ -83,7 +72,7 @@ def follow_ridge_path(objective: Objective, solve: Callable[[Subproblem], State]
             remaining_count / stage_count
         )
         stage = replace(objective, penalty=replace(objective.penalty, ridge=ridge))
-        state = solve(Subproblem(stage, _STAGE_TOLERANCE, max_iterations=10, start=start))
+        state = solve(stage, _STAGE_TOLERANCE, _MAX_STAGE_ITERATIONS, start)
         if not _is_bounded_by_ridge(stage, state):
             return state.params
         start = state.params if previous is None else 2 * state.params - previous

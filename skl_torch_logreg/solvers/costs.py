@@ -1,13 +1,10 @@
 """Cost model: estimated times in nanoseconds from a problem's shape. Only their ratios matter."""
 
-from dataclasses import dataclass
-
-import torch
+from dataclasses import dataclass, replace
 
 from ..objective.layout import Layout
 from ..operators.design import MatrixStatistics
 from ..operators.hardware import CPU_THROUGHPUT
-from .objective import Objective
 
 MAX_EXPLICIT_PARAMS = 6000  # a Hessian of about 300 MB
 TYPICAL_CG_ITERATIONS = 150  # on correlated dense columns
@@ -21,18 +18,9 @@ class Costs:
     layout: Layout
     uses_float32: bool = False  # for the logits
 
-    @classmethod
-    def from_objective(cls, objective: Objective, feature_count: int | None = None) -> "Costs":
-        """Costs for `feature_count` features, by default all of the objective's."""
-        layout = objective.layout
-        restricted_layout = (
-            Layout(feature_count, layout.output_count, layout.intercept_count)
-            if feature_count is not None
-            else layout
-        )
-        return cls(
-            objective.data.statistics, restricted_layout, objective.data.dtype == torch.float32
-        )
+    def restrict(self, feature_count: int) -> "Costs":
+        """The costs for `feature_count` of the features."""
+        return replace(self, layout=replace(self.layout, feature_count=feature_count))
 
     @property
     def can_factorize(self) -> bool:
@@ -57,11 +45,9 @@ class Costs:
     @property
     def evaluation_cost(self) -> float:
         """The cost of one value and gradient, or of one Hessian-vector product."""
-        statistics, throughput, output_count = (
-            self.statistics,
-            self.statistics.throughput,
-            self.layout.output_count,
-        )
+        statistics = self.statistics
+        throughput = statistics.throughput
+        output_count = self.layout.output_count
         bandwidth_ratio = CPU_THROUGHPUT.bytes / throughput.bytes
         if statistics.is_sparse:
             product_cost = statistics.stored_count * (0.5 + 0.1 * output_count) * bandwidth_ratio
@@ -113,11 +99,19 @@ class Costs:
 
     def estimate_float32_hessian_cost(self, row_count: int | None = None) -> float:
         """As `estimate_hessian_cost`, but from float32 products, which speed up dense rows."""
-        row_count = min(row_count or self.statistics.row_count, self.statistics.row_count)
+        row_count = min(
+            row_count or self.statistics.row_count,
+            self.statistics.row_count,
+            self.statistics.row_count,
+        )
         speedup = self.statistics.throughput.float32 / self.statistics.throughput.float64
         return self.estimate_hessian_cost(
             row_count if self.statistics.is_sparse else 1 + int(row_count / speedup)
         )
+
+    def estimate_sampled_hessian_passes(self, row_count: int) -> float:
+        """`estimate_float32_hessian_cost`, in passes over X."""
+        return self.estimate_float32_hessian_cost(row_count) / self.evaluation_cost
 
     @property
     def row_space_cost(self) -> float:

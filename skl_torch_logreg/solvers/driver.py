@@ -17,14 +17,13 @@ from ..objective.tolerance import POLISH_TOLERANCE, Tolerance
 from ..operators.dense import EXTENDED_EPSILON_RATIO
 from .certifier import GapCertifier, StopProposal
 from .continuation import follow_ridge_path, is_nearly_separable
-from .costs import Costs
 from .line_search import compute_slope, search_line
 from .objective import Objective, State
 from .precision import FLOAT64, Float64RequiredError, select_precision
 from .rounding import RoundingEvaluator
 from .selector import MethodSelector
 from .separation import SeparationTest
-from .starts import Subproblem, create_subproblem
+from .starts import solve_in_row_space, solve_on_sample
 from .stationarity import is_stationary
 
 _LOGGER = logging.getLogger(__name__)
@@ -63,7 +62,7 @@ class Solver:
         self._should_polish = (
             tolerance.is_strict
             and not self._is_batch
-            and Costs.from_objective(objective).has_negligible_hessian_cost
+            and objective.costs.has_negligible_hessian_cost
         )
         self._state: State | None = None
         self._min_value = math.inf
@@ -98,7 +97,7 @@ class Solver:
         remaining_steps = _LATE_ITERATION_STEPS if is_late else 1
         while self.status is Status.RUNNING and remaining_steps:
             try:
-                remaining_steps -= self._take_step()
+                remaining_steps -= 1 if self._take_step() else 0
             except Float64RequiredError:
                 self._switch_to_float64()
             except OutOfRangeError:
@@ -224,7 +223,7 @@ class Solver:
             and not self._is_batch
         ):
             self._state = rounding.reduce_rounding_error(
-                self.state, self._certifier.lower_bound, self.tolerance, _run_subproblem_solver
+                self.state, self._certifier.lower_bound, self.tolerance, _minimize
             )
 
     def _has_stalled(self, value: float, predicted_decrease: float) -> bool:
@@ -279,7 +278,8 @@ class Solver:
 
     def _select_fallback_method(self) -> bool:
         has_changed = self.selector.select_next_method()
-        self._stalled_iteration_count *= not has_changed
+        if has_changed:
+            self._stalled_iteration_count = 0
         return has_changed
 
     def _switch_to_float64(self) -> None:
@@ -306,19 +306,22 @@ class Solver:
         return min(states, key=lambda state: np.sum(state.value))
 
     def _solve_subproblem(self) -> Tensor | None:
-        subproblem = None if self._is_batch else create_subproblem(self.objective, self.tolerance)
-        if subproblem is None and self.allows_continuation:
-            return follow_ridge_path(self.objective, _run_subproblem_solver)
-        if subproblem is None:
+        if self._is_batch:
             return None
-        self._should_certify_start = (
-            self.tolerance.requires_certificate
-            and subproblem.tolerance.relative < self.tolerance.relative
-        )
-        return subproblem.to_full_params(_run_subproblem_solver(subproblem).params)
+        objective = self.objective
+        start = solve_on_sample(objective, _minimize)
+        start = start or solve_in_row_space(objective, self.tolerance, _minimize)
+        if start is None:
+            return follow_ridge_path(objective, _minimize) if self.allows_continuation else None
+        params, start_tolerance = start
+        is_accurate = start_tolerance.relative < self.tolerance.relative
+        self._should_certify_start = self.tolerance.requires_certificate and is_accurate
+        return params
 
 
-def _run_subproblem_solver(subproblem: Subproblem) -> State:
-    solver = Solver(subproblem.objective, subproblem.tolerance, subproblem.start)
-    solver.run(subproblem.max_iterations)
+def _minimize(
+    objective: Objective, tolerance: Tolerance, max_iterations: int, start: Tensor | None
+) -> State:
+    solver = Solver(objective, tolerance, start)
+    solver.run(max_iterations)
     return solver.state

@@ -16,6 +16,7 @@ from ..operators.data import Data
 from ..operators.shard import Block, Point
 from ..operators.tensors import read_scalars
 from .basis import Basis
+from .costs import Costs
 
 
 @dataclass
@@ -52,6 +53,10 @@ class Objective:
     @property
     def layout(self) -> Layout:
         return self.data.layout
+
+    @cached_property
+    def costs(self) -> Costs:
+        return Costs(self.data.statistics, self.layout, self.data.dtype == torch.float32)
 
     @cached_property
     def may_separate(self) -> bool:
@@ -99,7 +104,12 @@ class Objective:
         return self.layout.sum_per_feature(self.penalty.compute_magnitudes(counts)) > 0
 
     def restrict_to_features(self, features: Tensor, params: Tensor | None = None) -> "Objective":
-        """The objective in `features`, with other coefficients fixed at `params` (default: 0)."""
+        """The objective in `features`, with other coefficients fixed at `params` (default: 0).
+
+        `features` is sorted.
+        """
+        if len(features) == self.layout.feature_count:
+            return self
         indices = self.layout.get_parameter_indices(features)
         fixed_params = None if params is None else params.index_fill(0, indices, 0.0)
         return Objective(

@@ -10,11 +10,11 @@ from ..operators.data import LocalData
 from ..operators.hardware import CPU_THROUGHPUT
 from ..operators.problem_axis import SharedOperator
 from ..operators.shard import Shard
-from .costs import MAX_EXPLICIT_PARAMS, TYPICAL_CG_ITERATIONS, Costs
+from .costs import MAX_EXPLICIT_PARAMS, TYPICAL_CG_ITERATIONS
 from .objective import Objective
 from .precision import Precision
 from .preconditioners.class_blocks import ClassBlocks
-from .preconditioners.diagonal import FixedDiagonal
+from .preconditioners.diagonal import DiagonalPreconditioner
 from .preconditioners.mean_hessian import MeanHessian
 from .preconditioners.sampled_hessian import SampledHessian, get_initial_sample_size
 from .steps.base import Step
@@ -32,7 +32,7 @@ class ProblemProperties:
     """The properties of a problem that determine its method."""
 
     def __init__(self, objective: Objective) -> None:
-        self._objective, self.costs = objective, Costs.from_objective(objective)
+        self._objective, self.costs = objective, objective.costs
         self.is_nearly_separable = False
         self.has_orthogonal_columns = objective.cache.has_orthogonal_columns
         self.is_smooth = objective.penalty.is_smooth
@@ -51,11 +51,7 @@ class ProblemProperties:
     @cached_property
     def sampled_hessian_passes(self) -> float:
         """The cost of a sampled Hessian, in passes over X."""
-        costs = self.costs
-        return (
-            costs.estimate_float32_hessian_cost(get_initial_sample_size(costs))
-            / costs.evaluation_cost
-        )
+        return self.costs.estimate_sampled_hessian_passes(get_initial_sample_size(self.costs))
 
     @property
     def is_uncorrelated(self) -> bool:
@@ -129,7 +125,7 @@ METHODS = (
     Candidate(
         Method("torch", "lbfgs", "diagonal"),
         lambda properties: properties.sampled_hessian_passes > 1 and properties.is_uncorrelated,
-        lambda objective, _: LBFGS(objective, FixedDiagonal(objective)),
+        lambda objective, _: LBFGS(objective, DiagonalPreconditioner(objective)),
         20,
         True,
     ),
@@ -176,14 +172,11 @@ METHODS = (
         Method("torch", "newton-cg", "exact block"),
         lambda properties: properties.is_smooth and not properties.can_factorize,
         lambda objective, precision: StiffBlockStep(
-            NewtonCG(
-                objective,
-                precision,
-                ClassBlocks(objective, precision, is_newton=True)
-                if ProblemProperties(objective).supports_class_blocks
-                else None,
-                is_strict=True,
-            )
+            objective,
+            precision,
+            ClassBlocks(objective, precision, is_newton=True)
+            if ProblemProperties(objective).supports_class_blocks
+            else None,
         ),
     ),
     Candidate(
@@ -202,7 +195,7 @@ BATCH_METHODS = (
     Candidate(
         Method("torch", "lbfgs", "diagonal"),
         lambda properties: properties.has_orthogonal_columns,
-        lambda objective, _: LBFGS(objective, FixedDiagonal(objective)),
+        lambda objective, _: LBFGS(objective, DiagonalPreconditioner(objective)),
     ),
     Candidate(
         Method("torch", "newton-cg", "mean Hessian"),
@@ -239,14 +232,11 @@ class MethodSelector:
 
     def select_next_method(self) -> bool:
         """Switch to the next applicable method, or restart the current one and return False."""
-        for index in range(self._index + 1, len(self._candidates)):
-            candidate = self._candidates[index]
-            allows_approximation = (
-                self._properties.prefers_approximation and not self._exceeds_newton_cost()
-            )
-            if (allows_approximation or not candidate.is_approximate) and candidate.is_applicable(
-                self._properties
-            ):
+        properties = self._properties
+        allows_approximation = properties.prefers_approximation and not self._exceeds_newton_cost()
+        for index, candidate in enumerate(self._candidates[self._index + 1 :], self._index + 1):
+            is_allowed = allows_approximation or not candidate.is_approximate
+            if is_allowed and candidate.is_applicable(properties):
                 self._index, self._iteration_count = index, 0
                 self.methods.append(candidate.method)
                 self.restart(self._objective, self._precision)

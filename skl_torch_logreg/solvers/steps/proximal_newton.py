@@ -7,7 +7,6 @@ from torch import Tensor
 
 from ...objective.formulas import update_damping
 from ...objective.layout import Layout
-from ..costs import Costs
 from ..factorization import DAMPING
 from ..newton_system import FreeSetSystem
 from ..objective import Objective, State
@@ -66,7 +65,7 @@ class ProximalNewton(Step):
         return predicted_decrease * (self._convergence_rate or 1.0) ** 1.5
 
     def _minimize_model(self, objective: Objective, state: State) -> Tensor:
-        self.costs = costs = Costs.from_objective(objective)
+        self.costs = costs = objective.costs
         if self._is_exact and costs.can_factorize:
             self.total_cost += costs.estimate_exact_step_cost()
             return minimize_exactly(objective, state, state.params)
@@ -79,13 +78,13 @@ class ProximalNewton(Step):
         ):
             return self._minimize_implicit_model(objective, state)
         is_slow = self._is_near_optimum and self._convergence_rate > 0.1
-        self._sample_size = max(self._sample_size * (1 + is_slow), min_sample_size)
+        self._sample_size = max(self._sample_size * (2 if is_slow else 1), min_sample_size)
         self.total_cost += costs.estimate_hessian_cost(self._sample_size)
         if costs.has_costly_hessian:
             objective = objective.sample_rows(state.point, self._sample_size)
         hessian = objective.compute_hessian(state.point, torch.float64)
         hessian.diagonal().mul_(1 + DAMPING)  # nonsingular even with duplicate columns
-        model = FreeSetSystem(hessian), state.params, state.gradient
+        model = FreeSetSystem(hessian), state.params
         relative_decrease = min(0.01, (self._last_decrease / state.value) ** 0.5)
         return minimize_explicit_model(
             objective, state, *model, relative_decrease, self._is_near_optimum
@@ -93,9 +92,8 @@ class ProximalNewton(Step):
 
     def _minimize_implicit_model(self, objective: Objective, state: State) -> Tensor:
         model = ImplicitQuadratic(objective, state)
-        self._slow_step_count += self._is_exact or (
-            self._is_near_optimum and self._convergence_rate > 0.2
-        )
+        if self._is_exact or (self._is_near_optimum and self._convergence_rate > 0.2):
+            self._slow_step_count += 1
         relative_decrease = 0.1 / (1 + self._slow_step_count) ** 2
         is_final = self._last_decrease < 0.1 * state.value
         # Near the end, few parameters still enter or leave, so first-order steps add little.

@@ -5,16 +5,17 @@ Parameters have shape (feature_count + 1, vector_count, output_count), and per-r
 """
 
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from ..objective.curvature import MultinomialCurvature
-from ..operators.design import Design
-from ..operators.sparse import SparseDesign
-from ..operators.tensors import MAX_SCRATCH_ENTRIES, split_range, sum_results
-from .conjugate_gradients import CGState, iterate_conjugate_gradients
+from ..objective.centering import Centering
+from ..objective.layout import Layout
+from ..operators.blocked import BlockedOperator
+from ..operators.tensors import split_range
+from ..solvers.conjugate_gradients import CGState, run_conjugate_gradients
 from .row_deletion import QuadraticModel
 
 _MAX_ITERATIONS = 300
@@ -28,29 +29,22 @@ def apply_to_flat_params(function: Callable[[Tensor], Tensor], params: Tensor) -
 
 class HessianProducts:
     def __init__(self, model: QuadraticModel) -> None:
-        self.model, design = model, model.design
-        row_count, feature_count = design.shape
-        # A sparse design caches its transpose, which a block of its rows would not share.
-        self.blocks = (
-            [(slice(None), design)]
-            if isinstance(design, SparseDesign)
-            else [
-                (rows, design.select_rows(rows))
-                for rows in split_range(row_count, MAX_SCRATCH_ENTRIES // feature_count)
-            ]
-        )
+        self.model = model
+        self.operator = BlockedOperator(model.design)
         self.curvature = model.loss.compute_curvature(model.logits)
         self.weights = weights = self.curvature.compute_output_curvature()
-        sums, squares = sum_results(block.compute_moments(weights[r]) for r, block in self.blocks)
+        sums, squares = self.operator.compute_moments(weights)
         totals = weights.sum(0)
         self.loss_diagonal = torch.cat((squares, totals[None]))
         # The solves need two digits, but squares of unscaled columns could overflow float32.
         is_in_range = (self.loss_diagonal + model.ridge).max() < 1e12
         self.dtype = torch.float32 if is_in_range else torch.float64
+        loss = replace(model.loss, dtype=self.dtype)
+        self._rounded_curvature = loss.compute_curvature(model.logits.to(self.dtype))
         # The preconditioner centres the free columns, through each output's free intercept.
         is_centered = model.is_free[:-1] & model.is_free[-1] & (totals > 0)
         means = torch.where(is_centered, sums / totals, 0.0)
-        self._means = means.to(self.dtype)[:, None]
+        self._means = means.to(self.dtype)
         mean_fractions = (sums * means / squares).nan_to_num_(0.0).clamp_max_(1 - 1e-6)
         self._centered_fractions = (1 - pad(mean_fractions, (0, 0, 0, 1))).to(self.dtype)[:, None]
         self._ridge = self._penalty_diagonal = model.ridge.to(self.dtype)[:, None]
@@ -69,7 +63,9 @@ class HessianProducts:
         diagonal = loss_diagonal + self._penalty_diagonal
         return diagonal.reciprocal_().nan_to_num_(0.0, 0.0).mul_(self.model.is_free[:, None])
 
-    def iterate_solutions(self, rhs: Tensor, row_scales: Tensor | None = None) -> Iterator[CGState]:
+    def solve(
+        self, rhs: Tensor, should_stop: Callable[[CGState], bool], row_scales: Tensor | None = None
+    ) -> Tensor:
         """Conjugate gradients on flat vectors. They form one system, so they share the step sizes.
 
         `row_scales`, of shape (row_count, vector_count, 1), multiplies each row's curvature.
@@ -77,13 +73,17 @@ class HessianProducts:
         loss_diagonal = self.loss_diagonal.to(self.dtype)[:, None]
         if row_scales is not None:
             weights = self.weights.to(self.dtype)[:, None] * row_scales
-            loss_diagonal = self._sum_over_rows(weights, lambda block: block.compute_squared_sums)
+            squares = self.operator.compute_squared_sums(weights.flatten(1))
+            loss_diagonal = torch.cat((squares.unflatten(1, rhs.shape[1:]), weights.sum(0)[None]))
         inverse_diagonal = self.invert_diagonal(loss_diagonal * self._centered_fractions)
-        means = self._means
+        output_count = rhs[0].numel()  # as one model that has the outputs of all the vectors
+        layout = Layout(len(rhs) - 1, output_count, output_count)
+        centering = Centering(layout, self._means.repeat(1, rhs.shape[1]))
 
         def multiply_hessian(vector: Tensor) -> Tensor:
             params = vector.view_as(rhs)
-            changes = self.multiply_curvature(self.multiply(params))
+            changes = self.multiply(params)
+            self._rounded_curvature.multiply(changes.transpose(0, 1))
             if row_scales is not None:
                 changes *= row_scales
             product = self.multiply_transposed(changes)
@@ -92,37 +92,17 @@ class HessianProducts:
             return product.addcmul_(params, self._ridge).flatten()
 
         def precondition(vector: Tensor) -> Tensor:
-            gradient, params = vector.view_as(rhs), torch.empty_like(rhs)
-            torch.addcmul(gradient[:-1], means, gradient[-1], value=-1, out=params[:-1])
-            params[-1] = gradient[-1]
-            params *= inverse_diagonal
-            params[-1] -= torch.linalg.vecdot(means, params[:-1], dim=0)
-            return params.flatten()
+            params = centering.to_centered_gradient(vector.clone())
+            params.view_as(rhs).mul_(inverse_diagonal)
+            return centering.to_original_params(params)
 
-        return iterate_conjugate_gradients(
-            multiply_hessian, precondition, rhs.flatten(), _MAX_ITERATIONS
-        )
-
-    def multiply_curvature(self, changes: Tensor) -> Tensor:
-        curvature = self.curvature
-        if not isinstance(curvature, MultinomialCurvature):
-            return changes * self.weights.to(changes.dtype)[:, None]
-        probabilities = curvature.probabilities.to(changes.dtype)[:, None]
-        changes = changes - changes.take_along_dim(curvature.labels[:, None], 2)
-        changes -= (changes * probabilities).sum(2, keepdim=True)
-        return changes.mul_(curvature.weighted.to(changes.dtype)[:, None])
+        return run_conjugate_gradients(
+            multiply_hessian, precondition, rhs.flatten(), _MAX_ITERATIONS, should_stop
+        ).solution.view_as(rhs)
 
     def multiply(self, params: Tensor) -> Tensor:
-        parts = [block.multiply_affine(params.flatten(1)) for _, block in self.blocks]
-        return (torch.cat(parts) if len(parts) > 1 else parts[0]).unflatten(1, params.shape[1:])
+        return self.operator.multiply_affine(params.flatten(1)).unflatten(1, params.shape[1:])
 
     def multiply_transposed(self, per_row: Tensor) -> Tensor:
-        return self._sum_over_rows(per_row, lambda block: block.multiply_transposed)
-
-    def _sum_over_rows(
-        self, per_row: Tensor, get_product: Callable[[Design], Callable[[Tensor], Tensor]]
-    ) -> Tensor:
-        """A product with the columns of X, and then the plain sum for the intercept's column."""
-        flat = per_row.flatten(1)
-        sums = sum_results(get_product(block)(flat[rows]) for rows, block in self.blocks)
-        return torch.cat((sums, flat.sum(0)[None])).unflatten(1, per_row.shape[1:])
+        sums = self.operator.multiply_affine_transposed(per_row.flatten(1))
+        return sums.unflatten(1, per_row.shape[1:])
