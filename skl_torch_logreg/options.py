@@ -26,8 +26,27 @@ class Executor(Enum):
 
 @dataclass(frozen=True)
 class Options:
+    """Tests override the fields that have defaults, so that a small input reaches every method."""
+
     kernel_mode: KernelMode
-    executor: Executor | None = None  # replaces the fastest one, so that tests can reach each
+    executor: Executor | None = None  # replaces the fastest one
+    uses_openmp: bool = True
+    max_small_entries: int = 1_000_000  # of an X that is converted whole
+    min_aligned_block_entries: int = 2**17  # below this, copying a shard beats a block of its own
+    merged_shard_entries: int = 2**20  # a prediction on fewer is dominated by its fixed overhead
+    cpu_block_bytes: int = 16 * 2**20  # still in cache for the transposed product that follows
+    gpu_block_entries: int = 2**27
+    gpu_memory_fraction: float = 0.6  # for X; the rest of the free memory is for temporaries
+    cache_bytes_range: tuple[int, int] = (12 * 2**20, 128 * 2**20)  # of a `Point`'s cache limit
+    max_cpu_chunk_size: int = 128  # more problems take more memory, and make a product no faster
+    max_batched_adjoint_work: int = 10**6  # multiply-adds in one problem's product with X
+    # The operations of conjugate gradients: for each such multiply-add, and in the interpreter.
+    adjoint_cg_costs: tuple[float, float] = (250, 1e7)
+    max_adjoint_iterations: int = 5000
+    # Leave-one-out refits the rows whose step is long, within these limits.
+    refits_rows: bool = True
+    max_cheap_refit_work: float = 6e5
+    max_total_refit_work: float = 2e7
 
 
 _OVERRIDES: list[Options] = []

@@ -1,6 +1,7 @@
 import gc
 import logging
 import warnings
+from contextlib import ExitStack
 from importlib import import_module
 from itertools import product
 from pathlib import Path
@@ -74,24 +75,28 @@ def two_threads(monkeypatch):
 
 
 @pytest.fixture
-def torch_solver():
+def set_options():
+    """Overrides fields of the package's `Options` until the end of the test."""
+    with ExitStack() as stack:
+        yield lambda **changes: stack.enter_context(override_options(**changes))
+
+
+@pytest.fixture
+def torch_solver(set_options):
     """Dispatches every fit to `Executor.TORCH`."""
-    with override_options(executor=Executor.TORCH):
-        yield
+    set_options(executor=Executor.TORCH)
 
 
 @pytest.fixture
-def torch_batch():
+def torch_batch(set_options):
     """Dispatches every set of problems to `Executor.TORCH_BATCH`."""
-    with override_options(executor=Executor.TORCH_BATCH):
-        yield
+    set_options(executor=Executor.TORCH_BATCH)
 
 
 @pytest.fixture
-def no_kernels():
+def no_kernels(set_options):
     """As in a process without numba, or with an empty cache."""
-    with override_options(kernel_mode=KernelMode.OFF):
-        yield
+    set_options(kernel_mode=KernelMode.OFF)
 
 
 @pytest.fixture(params=["kernel", "torch"])

@@ -208,7 +208,7 @@ def install_mock_gpu():
         }.items():
             patch.setattr(torch.cuda, name, replacement)
         patch.setattr(torch, "autocast", lambda *_, **__: nullcontext())
-        patch.setattr(hardware, "_measure_throughput", lambda _: mock_gpu.throughput)
+        patch.setattr(hardware, "measure_throughput", lambda _: mock_gpu.throughput)
         yield mock_gpu
     _clear_tensor_cache()
 

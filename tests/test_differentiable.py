@@ -19,7 +19,6 @@ from skl_torch_logreg import (
     fit_many,
 )
 from skl_torch_logreg.problem import adjoint
-from skl_torch_logreg.sensitivity import hessian_system
 
 
 def simulate(row_count, feature_count, class_count, stacked=""):
@@ -78,13 +77,12 @@ def assert_relatively_close(actual, expected, tolerance):
 
 
 @pytest.fixture(params=["cholesky", "conjugate_gradients", "single"])
-def adjoint_solver(request, monkeypatch):
+def adjoint_solver(request, set_options):
     """Selects the method of the backward pass, which otherwise depends on the problem's size."""
     if request.param != "cholesky":
-        monkeypatch.setattr(adjoint, "_CG_WORK_FACTOR", 0)
-        monkeypatch.setattr(adjoint, "_CG_OVERHEAD", 0)
+        set_options(adjoint_cg_costs=(0, 0))
     if request.param == "single":
-        monkeypatch.setattr(adjoint, "_MAX_BATCHED_WORK", 0)
+        set_options(max_batched_adjoint_work=0)
 
 
 @pytest.mark.parametrize("stacked", ["", "Xyaw", "ya"])
@@ -217,9 +215,9 @@ def test_zero_and_infinite_output_gradients_affect_only_their_problem(shape, adj
     assert X.grad[2].isfinite().all() and X.grad[2].any()
 
 
-def test_inexact_backward_pass_warns(monkeypatch):
-    monkeypatch.setattr(adjoint, "_MAX_BATCHED_WORK", 0)
-    monkeypatch.setattr(hessian_system, "_MAX_ITERATIONS", 0)
+def test_inexact_backward_pass_warns(set_options):
+    set_options(max_batched_adjoint_work=0)
+    set_options(max_adjoint_iterations=0)
     with pytest.warns(ConvergenceWarning, match="backward pass .* problem 0"):
         compute_gradients(fit_differentiable, *simulate(20, 3, 2))
 

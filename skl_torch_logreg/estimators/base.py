@@ -66,6 +66,14 @@ EXACT_SOLVERS = {
 }
 
 
+def format_type_error(model: Any, caller: str) -> str:
+    hint = " Pass its best_estimator_." if hasattr(model, "best_estimator_") else ""
+    return (
+        f"{caller} takes an estimator from skl_torch_logreg, or a Pipeline that ends in one. "
+        f"Got {type(model).__module__}.{type(model).__name__}.{hint}"
+    )
+
+
 class LogisticEstimator(PredictionMixin, SklearnHooks, ClassifierMixin, BaseEstimator, ABC):
     """Predictions use the NumPy attributes, which are synchronised with `module_` both ways."""
 

@@ -96,10 +96,8 @@ def _score_with_sklearn(
     X, y, scores = to_host(test_set.X), test_set.y, []
     for model in models:
         estimator = TorchLogisticClassifier()
-        estimator.classes_, estimator.coef_, estimator.intercept_ = (
-            test_set.classes,
-            model[:, :-1],
-            model[:, -1],
-        )
+        estimator.classes_ = test_set.classes
+        estimator.coef_ = model[:, :-1]
+        estimator.intercept_ = model[:, -1]
         scores.append(scorer(estimator, X, y, **params))
     return np.array(scores, dtype=float)

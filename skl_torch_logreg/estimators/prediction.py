@@ -134,10 +134,8 @@ class PredictionMixin(InputMixin):
         """Validate the columns of the Dask collection `X` eagerly, and its values lazily."""
         from .. import distributed
 
-        empty_output, model = (
-            getattr(self, method)(distributed.create_placeholder_row(X))[:0],
-            copy(self),
-        )
+        empty_output = getattr(self, method)(distributed.create_placeholder_row(X))[:0]
+        model = copy(self)
         excluded_names = {"history_", "callbacks", "cv", "_stream", *self._get_callback_state()}
         if not distributed.is_frame(X):  # warn about missing names once, not per chunk
             excluded_names.add("feature_names_in_")

@@ -81,10 +81,8 @@ class CrossValidator:
         return paths, self.score_paths(paths, options.thread_count)
 
     def score_paths(self, paths: Paths, thread_count: int | None) -> NDArray[Any]:
-        score_fold, parallel = (
-            delayed(self._score_test_rows),
-            Parallel(thread_count, require="sharedmem"),
-        )
+        score_fold = delayed(self._score_test_rows)
+        parallel = Parallel(thread_count, require="sharedmem")
         return np.stack(parallel(map(score_fold, paths.models[1:], self.folds)))
 
     def validate_test_weights(self) -> None:

@@ -26,7 +26,7 @@ from scipy.sparse import csr_array, issparse
 from skorch.history import History
 
 from ..lazy_imports import to_host
-from ..nn.training import record_score
+from ..nn.training import append_epoch, record_batches
 from ..problem.dataset import LocalDataset
 from ..problem.spec import ModelSpecification
 from ..stochastic.drift import DriftDetector
@@ -74,7 +74,8 @@ def fit_sparse_chunk(
         if settings.explicit_lr is None:
             update_drift_detector(stream, minibatches)
         history = History(getattr(estimator, "history_", ()))
-        epoch = _append_epoch(history, minibatches, time.perf_counter() - start_time)
+        epoch = append_epoch(history)
+        record_batches(history, minibatches, start_time, lists_batches=True)
         attributes.pop("_mirror", None)
         intercept = export.compute_intercept(state)
         create_attributes = estimator._create_fitted_attributes
@@ -111,15 +112,3 @@ def _get_current_state(estimator: Any) -> SparseState | None:
         model = export.compute_coef(state), intercept
         is_current = all(map(np.array_equal, estimator._get_dense_parameters(), model))
     return state if is_current else None
-
-
-def _append_epoch(history: History, minibatches: list[tuple[int, float]], duration: float) -> int:
-    """Return the epoch's number."""
-    epoch: int = list.__getitem__(history, -1)["epoch"] + 1 if history else 1
-    batches = [{"train_loss": loss, "train_batch_size": size} for size, loss in minibatches]
-    history.append(
-        {"batches": batches, "epoch": epoch, "train_batch_count": len(batches), "dur": duration}
-    )
-    loss_sum = sum(size * loss for size, loss in minibatches)
-    record_score(history, "train_loss", loss_sum / sum(size for size, _ in minibatches), min)
-    return epoch

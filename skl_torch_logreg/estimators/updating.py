@@ -10,6 +10,7 @@ from sklearn.pipeline import Pipeline
 from sklearn.utils.validation import check_is_fitted
 
 from ..sklearn_private import copy_metadata_requests
+from .base import format_type_error
 from .classifier import TorchLogisticClassifier
 from .coefficients import LogisticCoefficients
 from .logistic_regression import LogisticRegression
@@ -77,11 +78,7 @@ def _validate_model(model: Any) -> None:
             "steps in FrozenEstimator."
         )
     if not isinstance(model, LogisticCoefficients):
-        hint = " Pass its best_estimator_." if hasattr(model, "best_estimator_") else ""
-        raise TypeError(
-            "update_model takes a classifier of skl_torch_logreg, or a Pipeline that ends in one. "
-            f"Got {type(model).__module__}.{type(model).__name__}.{hint}"
-        )
+        raise TypeError(format_type_error(model, "update_model"))
     check_is_fitted(model)
 
 

@@ -56,22 +56,16 @@ class Training:
             self.end_epoch()
 
     def begin_epoch(self) -> None:
-        self.history.append(
-            {"batches": [], "epoch": self.record["epoch"] + 1 if self.history else 1}
-        )
+        append_epoch(self.history)
         for reporter in self._reporters:
             reporter.begin_epoch(self)
 
     def train(self, wrap_step: MinibatchWrapper | None = None) -> None:
         """`wrap_step`, if it is given, records the batches itself."""
-        start_time, record = time.perf_counter(), self.record
+        start_time = time.perf_counter()
         with torch.inference_mode():
             batches = self.trainer.run_epoch(wrap_step)
-        if wrap_step is None:
-            record["batches"] = [{"train_loss": v, "train_batch_size": n} for n, v in batches]
-        record.update(train_batch_count=len(batches), dur=time.perf_counter() - start_time)
-        mean = sum(n * value for n, value in batches) / sum(n for n, _ in batches)
-        record_score(self.history, "train_loss", mean, min)
+        record_batches(self.history, batches, start_time, lists_batches=wrap_step is None)
 
     def validate(self, dataset: LocalDataset, model: Model) -> Tensor:
         """Score the rows, and return their decisions."""
@@ -95,6 +89,25 @@ class Training:
 def compute_model_logits(model: Model, X: Any) -> Tensor:
     weight, bias = model
     return compute_logits(X, weight.numpy(force=True), weight.device).to(weight.device) + bias
+
+
+def append_epoch(history: History) -> int:
+    """Return the new epoch's number."""
+    epoch = list.__getitem__(history, -1)["epoch"] + 1 if history else 1
+    history.append({"batches": [], "epoch": epoch})
+    return epoch
+
+
+def record_batches(
+    history: History, batches: list[tuple[int, float]], start_time: float, lists_batches: bool
+) -> None:
+    """Complete the last epoch's record, from each mini-batch's size and mean objective."""
+    record = list.__getitem__(history, -1)
+    if lists_batches:
+        record["batches"] = [{"train_loss": v, "train_batch_size": n} for n, v in batches]
+    record.update(train_batch_count=len(batches), dur=time.perf_counter() - start_time)
+    mean = sum(n * value for n, value in batches) / sum(n for n, _ in batches)
+    record_score(history, "train_loss", mean, min)
 
 
 def record_score(history: History, name: str, value: float, best: Callable[..., float]) -> None:

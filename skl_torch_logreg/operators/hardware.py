@@ -39,11 +39,11 @@ def get_throughput(device: torch.device) -> Throughput:
     if device.type != "cuda":
         return CPU_THROUGHPUT
     with _CUDA_INITIALIZATION_LOCK:
-        return _measure_throughput(device)
+        return measure_throughput(device)
 
 
 @cache
-def _measure_throughput(device: torch.device) -> Throughput:
+def measure_throughput(device: torch.device) -> Throughput:
     """Consumer GPUs multiply float64 up to 64 times more slowly than float32. Others do not."""
     with torch.autocast(device.type, enabled=False):
         torch.linalg.cholesky_ex(torch.ones((2, 2), dtype=torch.float64, device=device))

@@ -10,6 +10,7 @@ from scipy.sparse import csr_array, vstack
 from torch import Tensor
 
 from ..kernels.sparse_products import COMPRESSION
+from ..options import get_options
 from . import compiled
 from .dense import DenseDesign
 from .design import Design
@@ -28,9 +29,7 @@ type Matrix = Tensor | csr_array
 KERNEL_MIN_DENSE_ENTRIES = 1_000_000
 KERNEL_MIN_SPARSE_ENTRIES = 200_000
 
-_MAX_SMALL_ENTRIES = 1_000_000
 _MAX_COMPRESSED_BYTES = 128 * 2**20
-_GPU_MEMORY_FRACTION = 0.6  # of the free memory, the rest of which is for blocks and Hessians
 _GPU_BYTES_PER_SPARSE_ENTRY = 52  # X and its transpose in two dtypes, and the squares
 _BYTES_PER_ROW = 48  # label, sample weight and sampling temporaries
 BYTES_PER_PARAMETER = 160  # the solvers hold about twenty float64 vectors
@@ -51,7 +50,7 @@ def has_low_precision(X: Matrix) -> bool:
 
 def is_small(X: Matrix, output_count: int) -> bool:
     """Whether X is dense and small enough to be copied to float64."""
-    if not (is_dense(X) and X.numel() < _MAX_SMALL_ENTRIES):
+    if not (is_dense(X) and X.numel() < get_options().max_small_entries):
         return False
     return not has_low_precision(X) or X.numel() * output_count < MIN_FLOAT32_WORK
 
@@ -62,7 +61,7 @@ def take_rows(X: Matrix, rows: NDArray[Any]) -> Matrix:
         return X[rows]
     index, entries_per_row = torch.from_numpy(rows).to(X.device), X.numel() // max(len(X), 1)
     byte_count = rows.size * entries_per_row * X.element_size()
-    if not X.is_cuda or byte_count < _GPU_MEMORY_FRACTION * get_free_gpu_bytes(X.device):
+    if not X.is_cuda or byte_count < _get_gpu_budget(X.device):
         return X[index]
     index_chunks = index.split(
         max(get_scratch_entry_count(X.device, MAX_SCRATCH_ENTRIES) // entries_per_row, 1)
@@ -208,4 +207,8 @@ def has_enough_gpu_memory(X: Matrix, device: torch.device, output_count: int = 0
     else:  # empty columns get no parameters
         byte_count, feature_count = X.nnz * _GPU_BYTES_PER_SPARSE_ENTRY, min(feature_count, X.nnz)
     byte_count += row_count * _BYTES_PER_ROW + feature_count * output_count * BYTES_PER_PARAMETER
-    return bool(byte_count < _GPU_MEMORY_FRACTION * get_free_gpu_bytes(device))
+    return bool(byte_count < _get_gpu_budget(device))
+
+
+def _get_gpu_budget(device: torch.device) -> float:
+    return get_options().gpu_memory_fraction * get_free_gpu_bytes(device)

@@ -11,12 +11,13 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from ..options import get_options
 from .dense import DenseDesign
 from .shard import Block, Shard
 from .tensors import MAX_COPIED_ENTRIES, MAX_SCRATCH_ENTRIES, sum_results
 
-# Below these sizes, copying a shard into a buffer costs less than a block of its own.
-_MIN_BLOCK_ENTRIES, _MIN_BLOCK_ROWS_PER_LOGIT = 2**17, 32
+# Below this size, copying a shard into a buffer costs less than a block of its own.
+_MIN_BLOCK_ROWS_PER_LOGIT = 32
 
 
 class RowShards:
@@ -180,7 +181,7 @@ def _split_at_boundaries(block: Block) -> list[Block]:
     if not isinstance(design, ShardedDesign):
         return [block]
     min_row_count = max(
-        _MIN_BLOCK_ENTRIES // design.values.shape[1],
+        get_options().min_aligned_block_entries // design.values.shape[1],
         _MIN_BLOCK_ROWS_PER_LOGIT * layout.output_count,
     )
     boundaries = design.values.boundaries

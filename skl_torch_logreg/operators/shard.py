@@ -12,24 +12,21 @@ from ..kernels.pruning import PRUNING
 from ..objective.curvature import BinaryCurvature, Curvature, MultinomialCurvature
 from ..objective.layout import Layout
 from ..objective.losses import BinaryLoss, Loss
+from ..options import get_options
 from . import compiled
 from .dense import ExtendedDesign
 from .design import Design
 from .hardware import get_scratch_entry_count
-from .hessian import assemble_hessian
 from .pruning import PrunedCurvature
 from .sampling import sample_distinct_indices
 from .tensors import MAX_COPIED_ENTRIES, MIN_FLOAT32_WORK, Summable, split_range, sum_results
 
-# A block of X this large is still in cache for the transposed product that follows its product.
-_CPU_BLOCK_BYTES = 16 * 2**20
 _CPU_BLOCK_LOGITS = 2**20
 # On a GPU, few large kernel launches are faster than many small ones. But a block's float64
 # temporaries must be small relative to X, so a large X is split into several blocks.
-_LARGE_BLOCK_ENTRIES, _SMALL_BLOCK_ENTRIES, _MIN_GPU_BLOCKS = 2**27, 2**22, 16
+_SMALL_BLOCK_ENTRIES, _MIN_GPU_BLOCKS = 2**22, 16
 _MAX_PAIR_FRACTION = 0.4  # of all (row, class) pairs; above this, pruning gives no speedup
 _MAX_REGULAR_KURTOSIS = 30.0
-_CACHE_BYTES_RANGE = (12 * 2**20, 128 * 2**20)  # lower and upper bound on a `Point`'s cache limit
 
 
 @dataclass(eq=False)
@@ -153,8 +150,9 @@ class Block:
     def compute_hessian(
         self, point: Point, dtype: torch.dtype, replacement: tuple[Tensor, Tensor] | None = None
     ) -> Tensor:
-        curvature = self.compute_curvature(point)
-        return assemble_hessian(self.transform_design(replacement), curvature, self.layout, dtype)
+        design = self.transform_design(replacement)
+        hessian = self.compute_curvature(point).assemble_hessian(design, dtype)
+        return hessian[: self.layout.size, : self.layout.size]
 
     def transform_design(self, replacement: tuple[Tensor, Tensor] | None) -> Design:
         """X, with some of its columns replaced by the given combinations of those of [X, 1]."""
@@ -209,7 +207,7 @@ class Shard:
             return [Block(self.design, self.loss, self.layout, True)]
         statistics = self.design.statistics
         logit_count = max(self.layout.output_count, self.layout.intercept_count)
-        min_cache_bytes, max_cache_bytes = _CACHE_BYTES_RANGE
+        min_cache_bytes, max_cache_bytes = get_options().cache_bytes_range
         cache_bytes = (
             max_cache_bytes
             if statistics.is_sparse
@@ -333,11 +331,11 @@ def get_block_row_count(design: Design, logit_count: int) -> int:
     if design.device.type != "cpu":
         width = max(logit_count, 1 if statistics.is_sparse else design.shape[1])
         requested = max(statistics.row_count * width // _MIN_GPU_BLOCKS, _SMALL_BLOCK_ENTRIES)
-        return max(
-            get_scratch_entry_count(design.device, min(requested, _LARGE_BLOCK_ENTRIES)) // width, 1
-        )
+        requested = min(requested, get_options().gpu_block_entries)
+        return max(get_scratch_entry_count(design.device, requested) // width, 1)
     if statistics.is_sparse:
         return MAX_COPIED_ENTRIES // logit_count
-    rows_by_bytes = _CPU_BLOCK_BYTES * statistics.row_count // max(statistics.byte_count, 1)
+    block_bytes = get_options().cpu_block_bytes
+    rows_by_bytes = block_bytes * statistics.row_count // max(statistics.byte_count, 1)
     # Each block returns a whole gradient, which must be small relative to the block.
     return min(max(rows_by_bytes, 64 * logit_count), max(_CPU_BLOCK_LOGITS // logit_count, 256))

@@ -21,6 +21,7 @@ import joblib
 import torch
 
 from ..lazy_imports import IMPORTING_PROCESS_ID
+from ..options import get_options
 
 MIN_ENTRIES_PER_THREAD = 100_000  # to amortise a thread's wake-up
 _TeamTask = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
@@ -30,7 +31,7 @@ def run_tasks[Result](calls: Sequence[Callable[[], Result]], thread_count: int) 
     """Run `calls` on `thread_count` threads with dynamic scheduling."""
     if thread_count <= 1 or len(calls) == 1:
         return [call() for call in calls]
-    if _load_openmp() is not None:
+    if get_options().uses_openmp and _load_openmp() is not None:
         return _run_on_openmp_team(calls, thread_count)
     with ThreadPoolExecutor(thread_count) as pool:
         return list(pool.map(lambda call: call(), calls))

@@ -16,6 +16,7 @@ from ..objective.tolerance import Tolerance
 from ..objective.tuning import TUNING
 from ..operators.row_space import compute_dual_coef, factorize_rows
 from ..operators.tensors import MAX_COPIED_ENTRIES, MAX_SCRATCH_ENTRIES, split_range
+from ..options import get_options
 from ..sensitivity.hessian_system import solve_hessian_system
 from ..sensitivity.small_hessian_systems import SmallHessianSystems
 from ..solvers.precision import MIN_FLOAT32_GAP
@@ -24,10 +25,6 @@ from .spec import ModelSpecification
 from .torch_executor import create_data, create_objective, create_shared_operator
 from .training_set import TrainingSet
 
-_MAX_BATCHED_WORK = 10**6  # multiply-adds in one problem's product with X
-# The operations that conjugate gradients cost: for each multiply-add of one product with X, and
-# in the interpreter.
-_CG_WORK_FACTOR, _CG_OVERHEAD = 250, 1e7
 # Of a row's squared norm times its weight over alpha. `factorize_rows` perturbs the system by
 # 1e-12 times this ratio.
 _MAX_ROW_SPACE_CONDITION = 1e7
@@ -56,8 +53,9 @@ class AdjointSystem:
             return result
         size = output_count * (feature_count + 1)
         work, cholesky_work = row_count * size, (row_count + size / 3) * size**2
-        is_small = work <= _MAX_BATCHED_WORK
-        if is_small and cholesky_work <= _CG_WORK_FACTOR * work + _CG_OVERHEAD / self.batch.count:
+        is_small = work <= get_options().max_batched_adjoint_work
+        work_factor, overhead = get_options().adjoint_cg_costs
+        if is_small and cholesky_work <= work_factor * work + overhead / self.batch.count:
             chunk_size = max_entries // max(work, size**2, row_count * output_count**2)
             solve = self._solve_by_cholesky
         elif is_shared and output_count == 1 < self.batch.count:

@@ -156,10 +156,8 @@ class LocalDataset:
         cls, X: Matrix | NDArray[Any], y: Any, sample_weight: Any
     ) -> "LocalDataset":
         """Read a `y` of proportions. The classes are numbered from zero."""
-        proportions, weights = (
-            read_proportions(y, X.shape[0]),
-            read_weights(sample_weight, X.shape[0]),
-        )
+        proportions = read_proportions(y, X.shape[0])
+        weights = read_weights(sample_weight, X.shape[0])
         return cls(
             to_solver_matrix(X),
             proportions.argmax(1),

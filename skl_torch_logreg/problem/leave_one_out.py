@@ -14,6 +14,7 @@ from ..operators.data import LocalData
 from ..operators.logits import compute_logits
 from ..operators.placement import take_rows
 from ..operators.shard import Point
+from ..options import get_options
 from ..sensitivity.fold_deletion import estimate_fold_deletion
 from ..sensitivity.randomized_row_deletion import estimate_row_deletion
 from ..sensitivity.row_deletion import QuadraticModel, RowDeletion, compute_row_deletion
@@ -28,8 +29,6 @@ _MAX_EXPLICIT_WORK = 1e11  # multiplications, in the product of X with a root of
 _ALWAYS_EXPLICIT_PARAMETERS = 1000
 _MAX_REFIT_COUNT = 100
 _MAX_OMITTED_FRACTION = 0.02  # of the rows, in one refit
-_MAX_CHEAP_REFIT_WORK = 6e5
-_MAX_TOTAL_REFIT_WORK = 2e7
 _MIN_REFIT_LOGIT_CHANGE = 0.25
 _MAX_RELIABLE_LOGIT_CHANGE = 1.0
 _MIN_CHEAP_REFIT_LOSS_FRACTION = 2e-3
@@ -166,9 +165,9 @@ def refit_unreliable_rows(estimate: LeaveOneOut, training_set: TrainingSet, max_
         return
     spec, all_indices = replace(training_set.spec, class_weight=None), np.arange(dataset.shape[0])
     grid = Grid(spec, np.array([spec.l1_ratio]), np.array([spec.alpha]))
-    budget = min(_MAX_REFIT_COUNT, _MAX_TOTAL_REFIT_WORK / _estimate_refit_work(training_set))
+    budget = get_options().max_total_refit_work / _estimate_refit_work(training_set)
     min_count = len(indices) / (_MAX_OMITTED_FRACTION * len(all_indices))
-    refit_count = min(math.ceil(max(budget, min_count)), len(indices))
+    refit_count = min(math.ceil(max(min(budget, _MAX_REFIT_COUNT), min_count)), len(indices))
     # Rows with similar losses, such as duplicates, go to different refits.
     omitted_sets = [indices[start::refit_count] for start in range(refit_count)]
     subsets = [
@@ -201,7 +200,7 @@ def _select_unreliable_rows(
     output_count = changes.shape[1]
     lengths = changes[:, 0].abs() if output_count == 1 else changes.amax(1) - changes.amin(1)
     is_unreliable = lengths.numpy() > _MIN_REFIT_LOGIT_CHANGE
-    is_cheap = _estimate_refit_work(training_set) <= _MAX_CHEAP_REFIT_WORK
+    is_cheap = _estimate_refit_work(training_set) <= get_options().max_cheap_refit_work
     fraction = _MIN_CHEAP_REFIT_LOSS_FRACTION if is_cheap else _MIN_COSTLY_REFIT_LOSS_FRACTION
     # A few enormous estimates must not hide the other rows.
     min_increase = fraction * np.minimum(losses, 10 * weights).sum()
@@ -214,5 +213,5 @@ def _select_unreliable_rows(
     if is_cheap or is_overshooting:
         is_unreliable |= is_long
         is_unreliable |= leverages.numpy() > _MIN_REFIT_LEVERAGE * max(output_count - 1, 1)
-    indices = np.flatnonzero(is_unreliable)
+    indices = np.flatnonzero(is_unreliable & get_options().refits_rows)
     return indices[np.argsort(-increases[indices])]

@@ -9,7 +9,6 @@ import torch
 from ..operators.hardware import get_free_gpu_bytes
 from .fallback import DeviceError
 
-_PROCESS_CGROUP_FILE, _CGROUP_ROOT = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
 _OVERHEAD_BYTES_PER_MODEL = 6000  # attributes and history
 # For cgroup v2 and v1, by controller directory: the limit file, the usage file, and the
 # `memory.stat` key of the reclaimable page cache, which the usage includes.
@@ -32,21 +31,19 @@ def get_available_bytes(device: torch.device) -> int:
         ):
             if (soft_limit := process.rlimit(resource)[0]) != psutil.RLIM_INFINITY:
                 limits.append(soft_limit - used_bytes)
-        limits += _iterate_cgroup_free_bytes()
+        limits += iterate_cgroup_free_bytes(Path("/proc/self/cgroup"), Path("/sys/fs/cgroup"))
     return max(int(min(limits)), 0)
 
 
-def _iterate_cgroup_free_bytes() -> Iterator[int]:
+def iterate_cgroup_free_bytes(process_file: Path, root: Path) -> Iterator[int]:
     """Slurm and systemd set their limits on an ancestor of the process's cgroup."""
-    for line in (
-        _PROCESS_CGROUP_FILE.read_text().splitlines() if _PROCESS_CGROUP_FILE.exists() else ()
-    ):
+    for line in process_file.read_text().splitlines() if process_file.exists() else ():
         _, controller, name = line.split(":", 2)
         if controller in _CGROUP_FILES:
             process_cgroup = Path(name.lstrip("/"))
             for cgroup in (process_cgroup, *process_cgroup.parents):
                 yield from _read_cgroup_free_bytes(
-                    _CGROUP_ROOT / controller / cgroup, *_CGROUP_FILES[controller]
+                    root / controller / cgroup, *_CGROUP_FILES[controller]
                 )
 
 

@@ -73,10 +73,8 @@ def create_penalty(
         if per_parameter.layout.output_count > 1:
             # A softmax shift satisfies these bounds without changing the objective.
             is_redundant = (ridge[0] + lasso[0] == 0) & np.isinf(upper - lower)
-            lower, upper = (
-                np.where(is_redundant, -np.inf, lower),
-                np.where(is_redundant, np.inf, upper),
-            )
+            lower = np.where(is_redundant, -np.inf, lower)
+            upper = np.where(is_redundant, np.inf, upper)
         if np.isfinite([lower, upper]).any():
             shift = 0.0 if prior is None else prior
             penalty.bounds = (

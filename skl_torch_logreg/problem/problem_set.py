@@ -65,10 +65,8 @@ class ProblemSet:
         """One problem for the torch solver. Rows without weight are dropped if a copy is cheap."""
         if self.source is not None:
             return self.source, spec
-        X, labels = (
-            self.X if self.is_shared else self.X[index],
-            self.labels[index % len(self.labels)],
-        )
+        X = self.X if self.is_shared else self.X[index]
+        labels = self.labels[index % len(self.labels)]
         weights = None if self.weights is None else self.weights[index % len(self.weights)]
         dataset = LocalDataset(X, labels, weights, np.arange(self.class_count), self.proportions)
         can_copy = not is_dense(X) or (X.is_cpu and X.numel() <= _MAX_SUBSET_ENTRIES)

@@ -14,8 +14,7 @@ import torch
 from scipy.sparse import issparse
 
 from ..lazy_imports import is_tensor, to_host
-
-_MERGED_ENTRIES = 2**20  # a prediction on fewer entries is dominated by its fixed overhead
+from ..options import get_options
 
 
 def is_shard_list(X: Any) -> bool:
@@ -96,7 +95,7 @@ def _merge_small_shards(shards: Iterable[Any]) -> Iterator[Any]:
         for shard in run:
             pending.append(shard)
             entry_count += shard.shape[0] * shard.shape[1]
-            if entry_count >= _MERGED_ENTRIES:
+            if entry_count >= get_options().merged_shard_entries:
                 yield concatenate_rows(pending)
                 pending, entry_count = [], 0
         if pending:
@@ -106,7 +105,7 @@ def _merge_small_shards(shards: Iterable[Any]) -> Iterator[Any]:
 def _get_merge_key(shard: Any) -> tuple[Any, ...] | None:
     """Shards with equal keys may be concatenated. None if `shard` is large or is not dense."""
     is_dense = isinstance(shard, np.ndarray) or (is_tensor(shard) and shard.layout == torch.strided)
-    if not is_dense or shard.shape[0] * shard.shape[1] >= _MERGED_ENTRIES:
+    if not is_dense or shard.shape[0] * shard.shape[1] >= get_options().merged_shard_entries:
         return None
     return type(shard), shard.dtype, shard.device
 

@@ -19,6 +19,7 @@ from ..operators.placement import move_to_device
 from ..operators.problem_axis import SharedOperator, StackedOperator
 from ..operators.shard import Shard
 from ..operators.tensors import MAX_SCRATCH_ENTRIES, split_range
+from ..options import get_options
 from ..solvers.driver import Solver
 from ..solvers.objective import Objective
 from ..solvers.selector import BATCH_METHODS
@@ -30,7 +31,6 @@ SUPPORT = Support(
     {"binary", "multinomial"},
     {"alpha", "penalty_factor", "feature_groups", "fit_intercept", "intercept_scaling"},
 )
-_MAX_CPU_CHUNK_SIZE = 128  # more problems take more memory, and make a product no faster
 _GPU_CHUNK_ENTRIES = 2**25
 # A larger intercept cancels the offsets of some columns, which only a single fit subtracts.
 _MAX_INTERCEPT = 1e3
@@ -110,7 +110,7 @@ def _get_chunk_size(batch: ProblemSet, spec: ModelSpecification, device: torch.d
     if not batch.is_shared:
         entry_count += row_count * layout.feature_count // 4
     if device.type == "cpu":
-        return min(MAX_SCRATCH_ENTRIES // entry_count, _MAX_CPU_CHUNK_SIZE)
+        return min(MAX_SCRATCH_ENTRIES // entry_count, get_options().max_cpu_chunk_size)
     return get_scratch_entry_count(device, 4 * _GPU_CHUNK_ENTRIES) // 4 // entry_count
 
 

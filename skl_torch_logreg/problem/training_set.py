@@ -11,7 +11,6 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from ..objective.centering import Centering
 from ..objective.family import Family
 from ..objective.layout import Layout
 from ..objective.result import SolverResult, Status
@@ -84,8 +83,6 @@ class TrainingSet:
         )
         with torch.inference_mode():
             self.data = dataset.to_data(shard_factory)
-        center = self.data.center
-        self._centering = Centering(layout, None if center is None else center[:, None])
         self._prior_coef: Tensor | None = None
         self.prior: Tensor | None = None  # the solver's parameters are the differences from it
         if (prior := round_prior(spec, self.dataset.is_float32)) is not None:
@@ -165,10 +162,8 @@ class TrainingSet:
         raise ValueError(f"{prefix} all weights are zero in class {classes[~is_present].tolist()}.")
 
     def _create_objective(self) -> Objective:
-        spec, per_parameter = (
-            self.spec,
-            ParameterBroadcaster(self.data.layout, self._kept_columns, self.device),
-        )
+        spec = self.spec
+        per_parameter = ParameterBroadcaster(self.data.layout, self._kept_columns, self.device)
         penalty = create_penalty(spec, self.weight_unit, per_parameter, self.prior)
         if spec.firth:
             return FirthObjective(self.data.with_dtype(torch.float64), penalty)
@@ -222,7 +217,7 @@ class TrainingSet:
         if not self.is_present.all():
             bias = bias[self._present_indices[: -1 if self.is_ordinal else None]]
         params = layout.join(self._select_solver_coef(weight), bias).clone()
-        params = self._centering.to_centered_params(params)
+        params = self.data.centering.to_centered_params(params)
         return params if self.prior is None else params - self.prior
 
     @cached_property
@@ -243,7 +238,7 @@ class TrainingSet:
         coef = coef.to(self.dtype)  # first, so that the bias is uncentred with the rounded coef
         if self.data.center is not None:
             bias = layout.split(
-                self._centering.to_original_params(layout.join(coef.double(), bias))
+                self.data.centering.to_original_params(layout.join(coef.double(), bias))
             )[1]
         if not layout.intercept_count:
             bias = params.new_zeros(layout.output_count)
@@ -262,10 +257,8 @@ class TrainingSet:
         """
         stacked_bounds = torch.from_numpy(np.stack(bounds)).to(self.device)[..., None]
         lower, upper = stacked_bounds if self.columns is None else stacked_bounds[:, self.columns]
-        lower_violation, upper_violation = (
-            (lower - coef).amax(1, keepdim=True),
-            (coef - upper).amax(1, keepdim=True),
-        )
+        lower_violation = (lower - coef).amax(1, keepdim=True)
+        upper_violation = (coef - upper).amax(1, keepdim=True)
         return (coef + lower_violation.relu() - upper_violation.relu()).clamp_(lower, upper)
 
     def _restore_weight(self, weight: Tensor) -> Tensor:

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from ..objective.tolerance import Tolerance
 from ..operators.tensors import read_scalars
+from ..options import get_options
 from ..solvers.conjugate_gradients import CGState, LinearMap, run_conjugate_gradients
 from ..solvers.newton_system import SmoothSystem
 from ..solvers.objective import Objective
@@ -22,7 +23,7 @@ from ..solvers.selector import MethodSelector
 from ..solvers.steps.lbfgs import LBFGS
 from ..solvers.steps.newton_cg import NewtonCG
 
-_MIN_ITERATION_LIMIT, MAX_BATCH_ITERATIONS, _MAX_ITERATIONS = 20, 200, 5000
+_MIN_ITERATION_LIMIT, MAX_BATCH_ITERATIONS = 20, 200
 _MIN_RELATIVE_ERROR = 1e-24  # in the squared energy norm; about what float64 can resolve
 
 
@@ -36,15 +37,16 @@ def solve_hessian_system(
     solve = partial(_solve_iteratively, objective, params, rhs, tolerance)
     if objective.data.problem_shape:
         return solve(FLOAT64, MAX_BATCH_ITERATIONS)
-    costs, max_iterations = objective.costs, _MAX_ITERATIONS
+    costs = objective.costs
+    max_iterations = limit = get_options().max_adjoint_iterations
     if costs.can_factorize:  # stop iterating at the cost of the exact Hessian
         pass_count = costs.estimate_hessian_cost() / costs.evaluation_cost
-        max_iterations = min(max(int(pass_count), _MIN_ITERATION_LIMIT), _MAX_ITERATIONS)
+        max_iterations = min(max(int(pass_count), _MIN_ITERATION_LIMIT), limit)
     with suppress(Float64RequiredError):
         solution, has_converged = solve(select_precision(objective, tolerance), max_iterations)
         if has_converged:
             return solution, True
-    return solve(FLOAT64, _MAX_ITERATIONS, is_exact=costs.can_factorize)
+    return solve(FLOAT64, limit, is_exact=costs.can_factorize)
 
 
 def _solve_iteratively(

@@ -73,11 +73,11 @@ def create_documents(row_count, class_count, word_count=300, length=30):
 
 @pytest.mark.parametrize("class_count", [2, 3])
 def test_randomized_score_of_separable_documents_is_within_three_percent_of_exact(
-    class_count, monkeypatch
+    class_count, monkeypatch, set_options
 ):
     X, y = create_documents(300, class_count)
     monkeypatch.setattr(leave_one_out, "MAX_EXPLICIT_PARAMETERS", 0)
-    monkeypatch.setattr(leave_one_out, "_select_unreliable_rows", lambda *args: np.empty(0, int))
+    set_options(refits_rows=False)
     expected = log_loss(y, predict_exact_loo(X, y, 1.0, alpha=0.03))
     assert -create_search(alphas=[0.03]).fit(X, y).scores_.item() == pytest.approx(expected, 0.03)
 
@@ -151,12 +151,12 @@ def test_unsupported_parameters_raise(params, message):
         create_search(**params).fit(*create_data(class_count=3))
 
 
-def test_rows_are_refitted_where_one_step_is_poor(monkeypatch):
+def test_rows_are_refitted_where_one_step_is_poor(set_options):
     X, y = create_data(40, 200)
     expected = log_loss(y, predict_exact_loo(X, y, 1.0, alpha=0.05, l1_ratio=1))
     search = create_search(alphas=[0.05], l1_ratios=[1])
     assert -search.fit(X, y).scores_.item() == pytest.approx(expected, rel=0.03)
-    monkeypatch.setattr(leave_one_out, "_select_unreliable_rows", lambda *args: np.arange(0))
+    set_options(refits_rows=False)
     assert -search.fit(X, y).scores_.item() != pytest.approx(expected, rel=0.1)
 
 
@@ -176,14 +176,16 @@ GROUPS_AND_PRIORS = {
 
 
 @parametrize_pairs(name=GROUPS_AND_PRIORS, class_count=[2, 3], fit_intercept=[True, False])
-def test_one_step_follows_groups_and_priors(class_count, name, fit_intercept, monkeypatch):
+def test_one_step_follows_groups_and_priors(
+    class_count, name, fit_intercept, monkeypatch, set_options
+):
     """Without refits, the estimated increase over the training loss is near the exact one."""
     X, y = create_data(300, 15, class_count)
     params = GROUPS_AND_PRIORS[name]((1 if class_count == 2 else 3, 15))
     params |= {"fit_intercept": fit_intercept}
     exact_loss = log_loss(y, predict_exact_loo(X, y, 1.0, alpha=5, l1_ratio=0.9, **params))
     tolerance = 0.15 if name == "groups" else 0.3  # single coefficients enter and leave more often
-    monkeypatch.setattr(leave_one_out, "_select_unreliable_rows", lambda *args: np.empty(0, int))
+    set_options(refits_rows=False)
     for max_explicit_parameters in (3000, 0):
         monkeypatch.setattr(leave_one_out, "MAX_EXPLICIT_PARAMETERS", max_explicit_parameters)
         search = create_search(alphas=[5], l1_ratios=[0.9], **params).fit(X, y)
@@ -192,10 +194,10 @@ def test_one_step_follows_groups_and_priors(class_count, name, fit_intercept, mo
         assert increase == pytest.approx(exact_loss - training_loss, rel=tolerance)
 
 
-def test_lasso_on_separable_documents_refits_more_rows_than_its_budget(monkeypatch):
+def test_lasso_on_separable_documents_refits_more_rows_than_its_budget(set_options):
     X, y = create_documents(600, 2, word_count=1500)
-    monkeypatch.setattr(leave_one_out, "_MAX_CHEAP_REFIT_WORK", 0)
-    monkeypatch.setattr(leave_one_out, "_MAX_TOTAL_REFIT_WORK", 0)
+    set_options(max_cheap_refit_work=0)
+    set_options(max_total_refit_work=0)
     search = create_search(alphas=[0.03], l1_ratios=[1]).fit(X, y)
     expected = log_loss(y, predict_exact_loo(X, y, 1.0, alpha=0.03, l1_ratio=1))
     assert -search.scores_.item() == pytest.approx(expected, rel=0.03)

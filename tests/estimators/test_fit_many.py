@@ -28,7 +28,7 @@ from skl_torch_logreg import (
     summarize,
 )
 from skl_torch_logreg import TorchLogisticClassifier as Classifier
-from skl_torch_logreg.problem import stacks, torch_executor
+from skl_torch_logreg.problem import stacks
 
 LASSO_PARAMS = {"l1_ratio": 1, "C": 0.3}
 CASES = {
@@ -92,8 +92,10 @@ def test_each_problem_has_its_own_rows_and_classes(case, get_results):
     dtype=[np.float64, np.float32],
 )
 @pytest.mark.usefixtures("torch_batch")
-def test_problem_axis_of_the_torch_solver(case, fit_intercept, dtype, monkeypatch, get_results):
-    monkeypatch.setattr(torch_executor, "_get_chunk_size", lambda *args: 3)
+def test_problem_axis_of_the_torch_solver(
+    case, fit_intercept, dtype, monkeypatch, set_options, get_results
+):
+    set_options(max_cpu_chunk_size=3)
     monkeypatch.setattr(stacks, "MAX_SCRATCH_ENTRIES", 4000)
     shape, params = CASES.get(case, CASES["many classes"])
     X, y = simulate(**shape)

@@ -132,11 +132,11 @@ def test_multinomial_residuals_sum_to_their_statistics():
 @pytest.mark.parametrize("l1_ratio", [0, 1])
 @pytest.mark.parametrize("class_count", [2, 4])
 def test_randomized_estimate_agrees_with_explicit_hessian(
-    class_count, l1_ratio, to_matrix, monkeypatch
+    class_count, l1_ratio, to_matrix, monkeypatch, set_options
 ):
     X, y, weights = create_data(600, 60, class_count)
     model = TorchLogisticClassifier(alpha=3, l1_ratio=l1_ratio).fit(X, y, weights)
-    monkeypatch.setattr(leave_one_out, "_select_unreliable_rows", lambda *args: np.arange(0))
+    set_options(refits_rows=False)
     expected = compute_influence(model, X, y, weights)
     monkeypatch.setattr(leave_one_out, "MAX_EXPLICIT_PARAMETERS", 0)
     actual = compute_influence(model, to_matrix(X), y, weights)

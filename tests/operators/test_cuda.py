@@ -26,7 +26,7 @@ from skl_torch_logreg import (
     TorchOrdinalClassifier,
     fit_many,
 )
-from skl_torch_logreg.operators import placement, shard
+from skl_torch_logreg.operators import shard
 from skl_torch_logreg.problem.devices import resolve_device
 from skl_torch_logreg.solvers.driver import Solver
 from skl_torch_logreg.solvers.objective import Objective
@@ -108,9 +108,9 @@ def mock_gpu(request):
 
 
 @pytest.fixture
-def small_blocks(monkeypatch):
+def small_blocks(set_options):
     """Limits blocks to 2**18 entries, so that a small matrix spans many blocks."""
-    monkeypatch.setattr(shard, "_LARGE_BLOCK_ENTRIES", 2**18)
+    set_options(gpu_block_entries=2**18)
 
 
 @parametrize_pairs(penalty=PENALTIES, layout=LAYOUTS, family=FAMILIES)
@@ -255,8 +255,8 @@ def test_a_cuda_tensor_is_not_copied():
 
 @pytest.mark.usefixtures("small_blocks")
 @pytest.mark.parametrize("n_classes", [2, 4])
-def test_data_above_the_gpu_memory_fraction_is_streamed(n_classes, monkeypatch):
-    monkeypatch.setattr(placement, "_GPU_MEMORY_FRACTION", 0.0)
+def test_data_above_the_gpu_memory_fraction_is_streamed(n_classes, set_options):
+    set_options(gpu_memory_fraction=0.0)
     X, y = simulate(n_classes, 100_000, 100)
     gpu_model, _ = assert_gpu_matches_cpu(partial(TorchLogisticClassifier, tol=1e-6), X, y)
     assert measure_peak_gpu_bytes(lambda: gpu_model.fit(X, y)) < X.nbytes / 2

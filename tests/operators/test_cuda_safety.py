@@ -39,7 +39,7 @@ from skl_torch_logreg.estimators import prediction
 from skl_torch_logreg.objective.layout import Layout
 from skl_torch_logreg.operators import compiled, hardware
 from skl_torch_logreg.operators.design import MatrixStatistics
-from skl_torch_logreg.operators.hardware import _measure_throughput as unpatched_measure_throughput
+from skl_torch_logreg.operators.hardware import measure_throughput as unpatched_measure_throughput
 from skl_torch_logreg.operators.sparse import SparseDesign
 from skl_torch_logreg.problem import devices
 from skl_torch_logreg.solvers.costs import Costs

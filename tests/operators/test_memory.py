@@ -6,7 +6,6 @@ import sys
 import textwrap
 
 import pytest
-import torch
 
 from skl_torch_logreg.options import KERNEL_MODE_VARIABLE
 from skl_torch_logreg.problem import memory
@@ -148,9 +147,7 @@ def test_oversized_problems_are_rejected_before_allocation(tmp_path):
     ],
     ids=["container", "batch job", "version 1"],
 )
-def test_available_bytes_under_a_cgroup_limit(
-    cgroup_line, directory, field_names, tmp_path, monkeypatch
-):
+def test_available_bytes_under_a_cgroup_limit(cgroup_line, directory, field_names, tmp_path):
     cgroup_directory = tmp_path / directory
     (cgroup_directory / "step").mkdir(parents=True)
     (cgroup_directory / "step" / "memory.max").write_text("max\n")
@@ -158,6 +155,4 @@ def test_available_bytes_under_a_cgroup_limit(
     (cgroup_directory / field_names[1]).write_text("1900000000\n")
     (cgroup_directory / "memory.stat").write_text(f"anon 1\n{field_names[2]} 50000000\n")
     (tmp_path / "own").write_text(f"3:cpu:/\n{cgroup_line}\n")
-    monkeypatch.setattr(memory, "_CGROUP_ROOT", tmp_path)
-    monkeypatch.setattr(memory, "_PROCESS_CGROUP_FILE", tmp_path / "own")
-    assert memory.get_available_bytes(torch.device("cpu")) == 150_000_000
+    assert list(memory.iterate_cgroup_free_bytes(tmp_path / "own", tmp_path)) == [150_000_000]

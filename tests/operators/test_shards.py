@@ -19,23 +19,22 @@ from torch.utils.data import DataLoader, TensorDataset
 
 from skl_torch_logreg import TorchLogisticClassifier as Classifier
 from skl_torch_logreg import TorchLogisticClassifierCV, TorchOrdinalClassifier
-from skl_torch_logreg.operators import dense, placement, row_shards, shard
-from skl_torch_logreg.problem import shard_lists
+from skl_torch_logreg.operators import dense, placement, row_shards
 
 BOUNDARIES = [0, 150, 151, 151, 160, 200, 600]  # the first, fourth and last shards are empty
 METHODS = ("predict", "predict_proba", "predict_log_proba", "decision_function")
 
 
 @pytest.fixture
-def blockwise(monkeypatch, torch_solver):
+def blockwise(monkeypatch, set_options, torch_solver):
     """Treats a small X as a large one: never copied whole, in blocks that span several shards."""
-    monkeypatch.setattr(placement, "_MAX_SMALL_ENTRIES", 0)
+    set_options(max_small_entries=0)
     monkeypatch.setattr(placement, "MAX_SCRATCH_ENTRIES", 0)
     monkeypatch.setattr(row_shards, "MAX_SCRATCH_ENTRIES", 300)
     for module in (dense, row_shards):
         monkeypatch.setattr(module, "MAX_COPIED_ENTRIES", 1200)
-    monkeypatch.setattr(row_shards, "_MIN_BLOCK_ENTRIES", 600)
-    monkeypatch.setattr(shard, "_CPU_BLOCK_BYTES", 12_000)
+    set_options(min_aligned_block_entries=600)
+    set_options(cpu_block_bytes=12_000)
 
 
 @pytest.fixture(params=["cpu", "cuda", "cuda shards"])
@@ -172,8 +171,8 @@ def test_row_selection_matches_tensor_indexing(blockwise, index):
 
 
 @pytest.mark.parametrize("merged_entries", [1, 1000, 10_000])
-def test_predictions_are_one_result(monkeypatch, merged_entries):
-    monkeypatch.setattr(shard_lists, "_MERGED_ENTRIES", merged_entries)
+def test_predictions_are_one_result(set_options, merged_entries):
+    set_options(merged_shard_entries=merged_entries)
     X, y = simulate(600, 6, 3)
     model, shards = Classifier().fit(X, y), split_rows(X)
     for method in METHODS:

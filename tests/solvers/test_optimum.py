@@ -84,9 +84,9 @@ def test_portable_path_avoids_the_default_device(problem, monkeypatch):
     assert abs(compute_gap(model, problem)) < 1e-6
 
 
-def test_small_blocks_with_caching_disabled(problem, monkeypatch):
+def test_small_blocks_with_caching_disabled(problem, monkeypatch, set_options):
     X, y, sample_weight, _ = problem
-    monkeypatch.setattr(shard, "_CACHE_BYTES_RANGE", (0, 0))
+    set_options(cache_bytes_range=(0, 0))
     monkeypatch.setattr(shard, "get_block_row_count", lambda design, n_logits: len(y) // 3)
     assert abs(compute_gap(Classifier().fit(X, y, sample_weight), problem)) < 1e-6
 
@@ -132,10 +132,10 @@ def test_thread_count_respects_the_container_cpu_quota(monkeypatch):
 
 
 @pytest.mark.usefixtures("two_threads")
-def test_kernels_without_openmp(monkeypatch):
+def test_kernels_without_openmp(set_options):
     X, y = SHAPES["tall"]()
     expected = Classifier().fit(X, y).coef_
-    monkeypatch.setattr(threads, "_load_openmp", lambda: None)
+    set_options(uses_openmp=False)
     assert_array_equal(Classifier().fit(X, y).coef_, expected)
 
 

@@ -9,7 +9,6 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from ...objective.losses import SATURATING_LOGIT
-from ...operators.hessian import assemble_hessian
 from ...operators.shard import Block, Shard
 from ...operators.tensors import sum_results
 
@@ -59,12 +58,11 @@ class Likelihood:
         return loss.item(), gradient.numpy()
 
     def compute_information(self) -> NDArray[Any]:
+        size = self.shard.layout.size
         return sum_results(
-            assemble_hessian(
-                block.design, block.loss.compute_curvature(logits), block.layout, logits.dtype
-            )
+            block.loss.compute_curvature(logits).assemble_hessian(block.design, logits.dtype)
             for block, logits in self.iterate_blocks()
-        ).numpy()
+        )[:size, :size].numpy()
 
     def saturate_diverging_logits(self, newton_step: NDArray[Any]) -> Self | None:
         """Return a copy with the diverging logits saturated, or None if there are none.

@@ -13,7 +13,7 @@ from sklearn.pipeline import FeatureUnion, Pipeline
 from sklearn.utils import _safe_indexing, get_tags
 from sklearn.utils.validation import check_is_fitted
 
-from ...estimators.base import LogisticEstimator
+from ...estimators.base import LogisticEstimator, format_type_error
 from ...formula.blocks import to_matrix
 from ...formula.transformer import Formula
 from ...problem.columns import Columns
@@ -31,11 +31,7 @@ def split_pipeline(
         *earlier_steps, model = (step for _, step in model.steps)
         transformers += [step for step in earlier_steps if step not in (None, "passthrough")]
     if not isinstance(model, LogisticEstimator):
-        hint = " Pass its best_estimator_." if hasattr(model, "best_estimator_") else ""
-        raise ValueError(
-            f"{caller} takes an estimator from skl_torch_logreg, or a Pipeline that ends in one. "
-            f"Got {type(model).__module__}.{type(model).__name__}.{hint}"
-        )
+        raise ValueError(format_type_error(model, caller))
     if requires_fit:
         check_is_fitted(model)
     return transformers, model
