@@ -1,0 +1,1 @@
+"""Models of grouped rows: random intercepts, and the conditional logit."""

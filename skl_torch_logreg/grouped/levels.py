@@ -1,0 +1,101 @@
+"""The indicator matrix Z of the grouping columns' levels, and the Hessian of their effects."""
+
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from scipy.sparse import csr_array, diags_array
+from torch import Tensor
+
+from ..operators.tensors import MAX_SCRATCH_ENTRIES, split_range, sum_results
+
+
+class Levels:
+    """Levels are numbered through all the grouping columns. The first column has the most."""
+
+    def __init__(self, codes: list[NDArray[Any]], device: torch.device) -> None:
+        self.counts = [int(column.max()) + 1 for column in codes]
+        self.indices = np.stack(codes) + np.cumsum([0, *self.counts[:-1]])[:, None]
+        self._indices = torch.from_numpy(self.indices).to(device).unbind()
+
+    def expand(self, effects: Tensor) -> Tensor:
+        """effects @ Z.T."""
+        shape = *effects.shape[:-1], -1
+        return sum_results(effects.gather(-1, indices.expand(shape)) for indices in self._indices)
+
+    def sum_rows(self, values: Tensor) -> Tensor:
+        """values @ Z."""
+        sums = values.new_zeros(*values.shape[:-1], sum(self.counts))
+        for indices in self._indices:
+            sums.scatter_add_(-1, indices.expand_as(values), values)
+        return sums
+
+    def factorize(self, curvatures: Tensor, precisions: Tensor) -> "LevelHessian":
+        hessian_type = LevelHessian if len(self.counts) == 1 else CrossedHessian
+        return hessian_type(self, curvatures, precisions)
+
+    @cached_property
+    def matrix(self) -> csr_array:
+        indptr = np.arange(0, self.indices.size + 1, len(self.indices))
+        return csr_array((np.ones(self.indices.size), self.indices.T.ravel(), indptr))
+
+
+class LevelHessian:
+    """`Z.T @ diag(curvatures) @ Z + diag(precisions)`, which for one column is diagonal."""
+
+    def __init__(self, levels: Levels, curvatures: Tensor, precisions: Tensor) -> None:
+        self._levels = levels
+        self._diagonal = levels.sum_rows(curvatures).add_(precisions)
+
+    def solve(self, vectors: Tensor) -> Tensor:
+        """The levels are the last axis."""
+        return vectors / self._diagonal
+
+    def compute_log_determinant(self) -> Tensor:
+        return self._diagonal.log().sum()
+
+    def compute_variances(self) -> tuple[Tensor, Tensor]:
+        """The diagonals of the inverse and of `Z @ inverse @ Z.T`."""
+        variances = self._diagonal.reciprocal()
+        return variances, self._levels.expand(variances)
+
+
+class CrossedHessian(LevelHessian):
+    """The first column is eliminated, which leaves a dense Schur complement for the others."""
+
+    def __init__(self, levels: Levels, curvatures: Tensor, precisions: Tensor) -> None:
+        super().__init__(levels, curvatures, precisions)
+        count = levels.counts[0]
+        self._diagonal = self._diagonal[:count]
+        weighted = diags_array(curvatures.numpy(force=True)) @ levels.matrix[:, count:]
+        products = (levels.matrix.T @ weighted).tocsr()
+        self._multipliers = diags_array(1 / self._diagonal.numpy(force=True)) @ products[:count]
+        complement = (products[count:] - products[:count].T @ self._multipliers).toarray()
+        complement = precisions[count:].diag().add_(precisions.new_tensor(complement))
+        self._cholesky_factor = torch.linalg.cholesky(complement)
+
+    def solve(self, vectors: Tensor) -> Tensor:
+        first, rest = vectors.tensor_split([len(self._diagonal)], -1)
+        rest = rest - rest.new_tensor(first.numpy(force=True) @ self._multipliers)
+        rest = torch.cholesky_solve(torch.atleast_2d(rest).T, self._cholesky_factor).T.view_as(rest)
+        changes = rest.new_tensor(rest.numpy(force=True) @ self._multipliers.T)
+        return torch.cat((super().solve(first) - changes, rest), -1)
+
+    def compute_log_determinant(self) -> Tensor:
+        return super().compute_log_determinant() + 2 * self._cholesky_factor.diagonal().log().sum()
+
+    def compute_variances(self) -> tuple[Tensor, Tensor]:
+        inverse = torch.cholesky_inverse(self._cholesky_factor).contiguous().numpy(force=True)
+        variances = 1 / self._diagonal.numpy(force=True)
+        first, rest = self._levels.indices[0], self._levels.indices[1:] - len(variances)
+        row_variances = inverse[rest[:, None], rest].sum((0, 1))
+        for part in split_range(len(variances), MAX_SCRATCH_ENTRIES // len(inverse)):
+            products = self._multipliers[part] @ inverse
+            variances[part] += self._multipliers[part].multiply(products).sum(1)
+            rows = np.flatnonzero((first >= part.start) & (first < part.stop))
+            row_variances[rows] -= 2 * products[first[rows] - part.start, rest[:, rows]].sum(0)
+        to_tensor = self._diagonal.new_tensor
+        row_variances += variances[first]
+        return to_tensor(np.append(variances, inverse.diagonal())), to_tensor(row_variances)
