@@ -15,6 +15,8 @@ from .estimators.ordinal import TorchOrdinalClassifier
 from .estimators.updating import update_model
 from .exceptions import SeparationWarning
 from .formula.transformer import Formula
+from .grouped.conditional import TorchConditionalClassifier
+from .grouped.mixed_effects import TorchMixedEffectsClassifier
 from .inference.diagnostics.bootstrap_validation import validate_bootstrap
 from .inference.diagnostics.influence import compute_influence
 from .inference.summarize import summarize
@@ -28,8 +30,10 @@ __all__ = [
     "LogisticRegressionCV",
     "SeparationWarning",
     "Summary",
+    "TorchConditionalClassifier",
     "TorchLogisticClassifier",
     "TorchLogisticClassifierCV",
+    "TorchMixedEffectsClassifier",
     "TorchOrdinalClassifier",
     "compute_influence",
     "convert_to_sklearn",

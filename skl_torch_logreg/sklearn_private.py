@@ -23,6 +23,7 @@ from sklearn.utils.metadata_routing import process_routing
 __all__ = [
     "Interval",
     "Options",
+    "ParameterHooks",
     "SklearnHooks",
     "StrOptions",
     "bind_class_labels",
@@ -36,17 +37,14 @@ __all__ = [
 fit_context = _fit_context(prefer_skip_nested_validation=True)
 
 
-class SklearnHooks(CallbackSupportMixin):
-    """Overrides and calls of the private methods of scikit-learn's base classes.
+class ParameterHooks:
+    """Overrides of the private methods of `BaseEstimator`.
 
     Caching the signature, and validating only the parameters that differ from their defaults,
     saves a tenth of the time of a small fit.
     """
 
     _parameter_constraints: ClassVar[dict[str, Any]]
-
-    # `LogisticRegression` overrides this to warn unless the solver is "lbfgs".
-    set_callbacks = CallbackSupportMixin.set_callbacks
 
     @classmethod
     @cache
@@ -65,6 +63,13 @@ class SklearnHooks(CallbackSupportMixin):
             if (value := getattr(self, name)) is not default
         }
         validate_parameter_constraints(self._parameter_constraints, changed, type(self).__name__)
+
+
+class SklearnHooks(ParameterHooks, CallbackSupportMixin):
+    """Calls of the private methods for callbacks and metadata routing."""
+
+    # `LogisticRegression` overrides this to warn unless the solver is "lbfgs".
+    set_callbacks = CallbackSupportMixin.set_callbacks
 
     def _has_sklearn_callbacks(self) -> bool:
         return hasattr(self, "_skl_callbacks")

@@ -39,8 +39,12 @@ class MarginalFit:
         ridge: NDArray[Any],
         norms: NDArray[Any],
         resolution: float,
+        is_identified: NDArray[Any],
     ) -> None:
-        """The arguments are those of `MarginalLikelihood` and `compute_basis`."""
+        """The arguments are those of `MarginalLikelihood` and `compute_basis`.
+
+        The variance of a grouping column stays at zero unless it `is_identified`.
+        """
         gram = (columns @ columns.T).numpy(force=True)
         self.basis = compute_basis([columns], gram, norms, ridge, resolution)
         successes = proportions * weights
@@ -59,6 +63,7 @@ class MarginalFit:
         self._bounds = np.tile([[-np.inf], [np.inf]], self._coef_count + len(levels.counts))
         self._bounds[0, self._coef_count :] = _MIN_VARIANCE_PARAMETER
         self._bounds[1, self._coef_count :] = np.log1p(MAX_STD**2 / self.likelihood.units)
+        self._bounds[1, self._coef_count :][~is_identified] = _MIN_VARIANCE_PARAMETER
         self.iteration_count = 0
 
     def start(self, coef: NDArray[Any], variances: NDArray[Any]) -> None:
@@ -125,8 +130,8 @@ class MarginalFit:
                 return status
         return None
 
-    def compute_information(self) -> NDArray[Any]:
-        """The coefficients' Hessian, after eliminating the variances that are not at zero."""
+    def compute_covariance_root(self) -> NDArray[Any]:
+        """For the coefficients, by differences of the gradient. A variance of zero is fixed."""
         params = self.point.params
         is_free = params > self._bounds[0]
         root = GeneralizedInverse(self._hessian, is_free).root

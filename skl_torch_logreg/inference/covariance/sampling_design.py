@@ -11,35 +11,7 @@ from sklearn.utils import _safe_indexing, indexable
 from ...lazy_imports import to_host
 from ...problem.dataset import LocalDataset
 from ...problem.frames import get_column_names
-
-
-@dataclass
-class Grouping:
-    """A partition of the rows."""
-
-    codes: NDArray[Any]  # each row's index in `labels`
-    labels: NDArray[Any]
-
-    @classmethod
-    def read(cls, raw_labels: Any, parameter: str, row_count: int) -> Self:
-        values = np.asarray(to_host(raw_labels))
-        if values.shape != (row_count,):
-            raise ValueError(
-                f"{parameter} needs one label for each of the {row_count} rows, but has shape "
-                f"{values.shape}."
-            )
-        try:
-            labels, codes = np.unique(values, return_inverse=True)
-            has_missing = any(label is None or label != label for label in labels.tolist())
-        except TypeError:
-            has_missing = True
-        if has_missing:
-            raise ValueError(f"{parameter} has missing values or labels of mixed types.")
-        return cls(codes, labels)
-
-    def intersect(self, other: Self) -> Self:
-        pairs, codes = np.unique(self.codes * len(other.labels) + other.codes, return_inverse=True)
-        return type(self)(codes, pairs)
+from ...problem.grouping import Grouping
 
 
 @dataclass

@@ -1,0 +1,163 @@
+"""The conditional logit estimator."""
+
+from ..lazy_imports import LAZY_MODULES
+
+__lazy_modules__ = LAZY_MODULES
+
+from functools import reduce
+from numbers import Integral
+from typing import Any, ClassVar, Self
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from ..estimators.convergence import emit_warning
+from ..objective.result import SolverResult
+from ..problem.columns import STRATA_PREFIX
+from ..problem.dataset import LocalDataset
+from ..problem.grouping import Grouping
+from ..sklearn_private import fit_context
+from .base import GroupedEstimator
+from .conditional_likelihood import ConditionalLikelihood
+from .table import GroupedTable
+
+
+class TorchConditionalClassifier(GroupedEstimator):
+    """Conditional logistic regression, for matched sets and for choices among alternatives.
+
+    It maximises the exact likelihood of which rows are cases, given each stratum's number of them.
+    Anything that is constant within a stratum cancels, so there is no intercept.
+
+    Parameters
+    ----------
+    strata : str or int, default=None
+        The name or index of the column of X that holds each row's stratum. It is not needed after
+        a `Formula` with a term `strata(name)`. A list of columns gives their combinations.
+    alpha : float, default=0.0
+        The strength of the ridge `alpha / 2 * |coef|^2`.
+    tol : float, default=1e-4
+        About the distance from the optimum, in standard errors.
+    max_iter : int, default=100
+        The limit on Newton steps.
+    device : str or torch.device, default="auto"
+        "auto", "cpu", "cuda" or "cuda:N".
+
+    Attributes
+    ----------
+    classes_ : ndarray of shape (2,)
+    coef_ : ndarray of shape (1, n_features)
+        The log odds ratios of `classes_[1]`, for the columns of X other than `strata`.
+    chosen_class_ : label
+        The class that had fewer rows in the informative strata, or on a tie `classes_[1]`.
+        Predictions assume that one row of each stratum has it.
+    log_likelihood_ : float
+        The conditional log-likelihood, without the penalty.
+    optimality_gap_ : float
+        A certified upper bound on `(objective - minimum) / objective`. It is NaN for separated data.
+    n_iter_ : ndarray of shape (1,)
+    n_features_in_ : int
+    feature_names_in_ : ndarray of shape (n_features_in_,)
+        These two include `strata`.
+    device_ : str
+    """
+
+    __module__ = "skl_torch_logreg"  # pickles name the public path, which will not move
+
+    _parameter_constraints: ClassVar[dict[str, Any]] = {
+        **GroupedEstimator._parameter_constraints,
+        "strata": [str, Integral, "array-like", None],
+    }
+    _grouping_parameter = "strata"
+    _grouping_prefix = STRATA_PREFIX
+
+    def __init__(
+        self,
+        strata: str | int | list[str | int] | None = None,
+        *,
+        alpha: float = 0.0,
+        tol: float = 1e-4,
+        max_iter: int = 100,
+        device: "str | torch.device" = "auto",
+    ) -> None:
+        self.strata = strata
+        self.alpha = alpha
+        self.tol = tol
+        self.max_iter = max_iter
+        self.device = device
+
+    @fit_context
+    def fit(self, X: Any, y: Any) -> Self:
+        """Fit the model.
+
+        Parameters
+        ----------
+        X : data frame or array-like of shape (n_samples, n_columns)
+            The features and the strata, with the rows in any order.
+        y : array-like of shape (n_samples,)
+            Two classes. A stratum may have any number of rows of each.
+
+        Returns
+        -------
+        self
+        """
+        return self._fit(X, y, None)
+
+    def _create_likelihood(
+        self, table: GroupedTable, dataset: LocalDataset, device: torch.device
+    ) -> ConditionalLikelihood:
+        return ConditionalLikelihood(
+            torch.from_numpy(table.features).to(device),
+            None if table.offsets is None else torch.from_numpy(table.offsets).to(device),
+            reduce(Grouping.intersect, table.groupings).codes,
+            dataset.labels == 1,
+            self._fit_params["alpha"],
+            table.resolution,
+        )
+
+    def _fit_table(
+        self, table: GroupedTable, dataset: LocalDataset, device: torch.device
+    ) -> SolverResult:
+        likelihood = self._create_likelihood(table, dataset, device)
+        if not likelihood.blocks:
+            message = "No stratum has both classes, so coef_ is zero. Check the strata."
+            emit_warning(message, UserWarning)
+        result = likelihood.maximize(self.tol, self.max_iter)
+        penalty = self.alpha * np.square(result.coef).sum() / 2
+        self.log_likelihood_ = float(penalty - likelihood.optimum.value)
+        self.optimality_gap_ = float(result.gap)
+        shapes = [(block.case_count, *block.columns.shape[1:]) for block in likelihood.blocks]
+        excess = sum((2 * case_count - size) * count for case_count, size, count in shapes)
+        self.chosen_class_ = self.classes_[0 if excess > 0 else 1]
+        return result
+
+    def _get_sign(self) -> int:
+        return 1 if self.chosen_class_ == self.classes_[1] else -1
+
+    def _compute_log_odds(self, table: GroupedTable, logits: NDArray[Any]) -> NDArray[Any]:
+        """A stratum's best row is compared with a sum of the others, since 1 - p would cancel."""
+        utilities = self._get_sign() * logits
+        codes, best_rows = _find_best_rows(table, utilities)
+        utilities -= utilities[best_rows][codes]
+        odds = np.exp(utilities)
+        odds[best_rows] = 0.0
+        others = np.bincount(codes, odds)[codes] - odds + 1
+        others[best_rows] = np.bincount(codes, odds)
+        with np.errstate(divide="ignore"):
+            return self._get_sign() * (utilities - np.log(others))
+
+    def predict(self, X: Any) -> NDArray[Any]:
+        """`chosen_class_` for the most probable row of each stratum, and the other for the rest."""
+        table, logits = self._compute_logits(X)
+        is_chosen = np.zeros(len(logits), bool)
+        is_chosen[_find_best_rows(table, self._get_sign() * logits)[1]] = True
+        return self.classes_[np.where(is_chosen == (self._get_sign() > 0), 1, 0)]
+
+
+def _find_best_rows(table: GroupedTable, utilities: NDArray[Any]) -> tuple[NDArray[Any], Any]:
+    """Each row's stratum, and each stratum's first row of the highest utility."""
+    codes = reduce(Grouping.intersect, table.groupings).codes
+    maxima = np.full(codes.max() + 1, -np.inf)
+    np.maximum.at(maxima, codes, utilities)
+    candidates = np.flatnonzero(utilities == maxima[codes])
+    return codes, candidates[np.unique(codes[candidates], return_index=True)[1]]
