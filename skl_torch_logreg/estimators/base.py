@@ -67,6 +67,8 @@ EXACT_SOLVERS = {
 
 
 def format_type_error(model: Any, caller: str) -> str:
+    if hasattr(model, "_grouping_parameter"):
+        return f"{caller} treats the rows as independent, so it takes no {type(model).__name__}."
     hint = " Pass its best_estimator_." if hasattr(model, "best_estimator_") else ""
     return (
         f"{caller} takes an estimator from skl_torch_logreg, or a Pipeline that ends in one. "

@@ -105,7 +105,8 @@ class GroupedEstimator(ParameterHooks, ClassifierMixin, BaseEstimator, ABC):
         if not class_count == len(dataset.classes) == 2:
             raise ValueError(
                 f"Only binary classification is supported. {type(self).__name__} needs 2 classes "
-                f"with non-zero weight, but y has {class_count} class(es) of {len(dataset.classes)}."
+                f"with non-zero weight, but y has {len(dataset.classes)} class(es), and "
+                f"{class_count} with weight."
             )
         return dataset
 

@@ -11,6 +11,7 @@ from typing import Any, ClassVar, Self
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from sklearn.utils import Tags
 
 from ..estimators.convergence import emit_warning
 from ..objective.result import SolverResult
@@ -54,7 +55,7 @@ class TorchConditionalClassifier(GroupedEstimator):
     log_likelihood_ : float
         The conditional log-likelihood, without the penalty.
     optimality_gap_ : float
-        A certified upper bound on `(objective - minimum) / objective`. It is NaN for separated data.
+        A certified upper bound on `(objective - minimum) / objective`. NaN for separated data.
     n_iter_ : ndarray of shape (1,)
     n_features_in_ : int
     feature_names_in_ : ndarray of shape (n_features_in_,)
@@ -123,8 +124,7 @@ class TorchConditionalClassifier(GroupedEstimator):
             message = "No stratum has both classes, so coef_ is zero. Check the strata."
             emit_warning(message, UserWarning)
         result = likelihood.maximize(self.tol, self.max_iter)
-        penalty = self.alpha * np.square(result.coef).sum() / 2
-        self.log_likelihood_ = float(penalty - likelihood.optimum.value)
+        self.log_likelihood_ = likelihood.compute_log_likelihood()
         self.optimality_gap_ = float(result.gap)
         shapes = [(block.case_count, *block.columns.shape[1:]) for block in likelihood.blocks]
         excess = sum((2 * case_count - size) * count for case_count, size, count in shapes)
@@ -152,6 +152,11 @@ class TorchConditionalClassifier(GroupedEstimator):
         is_chosen = np.zeros(len(logits), bool)
         is_chosen[_find_best_rows(table, self._get_sign() * logits)[1]] = True
         return self.classes_[np.where(is_chosen == (self._get_sign() > 0), 1, 0)]
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.classifier_tags.poor_score = True  # on rows that are not in strata
+        return tags
 
 
 def _find_best_rows(table: GroupedTable, utilities: NDArray[Any]) -> tuple[NDArray[Any], Any]:

@@ -37,6 +37,7 @@ class ConditionalLikelihood:
         if not np.isfinite(norms).all():
             raise OutOfRangeError
         self._device = columns.device
+        self.stratum_count = int(strata.max()) + 1
         self.blocks = list(create_blocks(columns, offsets, strata, is_case))
         self._ridge = alpha * np.eye(len(columns))
         self.start = self.evaluate(np.zeros(len(columns)))
@@ -93,6 +94,10 @@ class ConditionalLikelihood:
         return SolverResult(
             coef[None], np.zeros(1), status, gap, iteration_count, methods, (), separating
         )
+
+    def compute_log_likelihood(self) -> float:
+        params = self.optimum.params
+        return float(params @ self._ridge @ params / 2 - self.optimum.value)
 
     def _find_separating_columns(self, direction: NDArray[Any], ranges: NDArray[Any]) -> Any:
         """The columns of `direction`, if along it no control gains on a case of its stratum."""

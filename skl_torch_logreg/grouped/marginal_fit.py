@@ -4,7 +4,6 @@ import math
 from typing import Any
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 from scipy.optimize import brentq
 from torch import Tensor
@@ -154,7 +153,9 @@ class MarginalFit:
         def compute_excess(value: float) -> float:
             self._bounds = bounds.copy()
             self._bounds[:, index] = value
-            self.point = self._evaluate(optimum.params + (value - optimum.params[index]) * direction)
+            self.point = self._evaluate(
+                optimum.params + (value - optimum.params[index]) * direction
+            )
             self.maximize(1e-3, 100)
             deviance = 2 * max(self.point.value - optimum.value, 0)
             self.point, self._hessian, self._bounds = optimum, hessian, bounds

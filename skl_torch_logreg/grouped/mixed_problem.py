@@ -55,7 +55,9 @@ class MixedProblem:
         self._mean_offset = 0.0 if offsets is None else np.average(offsets, weights=weights)
         self._has_intercept = params["fit_intercept"]
         feature_count = dataset.shape[1]
-        columns = torch.ones(feature_count + self._has_intercept, len(weights), dtype=torch.float64, device=device)
+        columns = torch.ones(
+            feature_count + self._has_intercept, len(weights), dtype=torch.float64, device=device
+        )
         columns[:feature_count] = dataset.X.T
         norms = torch.linalg.vector_norm(columns, dim=1).numpy(force=True)
         if not np.isfinite(norms).all():
@@ -106,7 +108,9 @@ class MixedProblem:
         point_count = self._params["quadrature_points"]
         is_adaptive = point_count == "auto" and len(self.labels) == 1
         stds = np.ones(len(self.labels))
-        self.start(scale * result.coef[0], intercept, stds, 1 if point_count == "auto" else point_count)
+        self.start(
+            scale * result.coef[0], intercept, stds, 1 if point_count == "auto" else point_count
+        )
         status = self.fit.maximize(tol, max_iter)
         if result.status is Status.SEPARATED:
             status = result.status

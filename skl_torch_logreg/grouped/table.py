@@ -30,7 +30,9 @@ class TableLayout:
     grouping_indices: list[int]
 
     @staticmethod
-    def find_grouping_indices(columns: Columns, keys: Any, parameter: str, prefix: str) -> list[int]:
+    def find_grouping_indices(
+        columns: Columns, keys: Any, parameter: str, prefix: str
+    ) -> list[int]:
         """Resolve the names or indices in `keys`, and add the columns that a `Formula` marked."""
         names = list(map(str, columns.keys))
         for other_prefix, class_name in _CLASS_NAMES.items():
@@ -137,7 +139,8 @@ class GroupedTable:
     def columns(self) -> Columns:
         """Those of `features`, under their names in X."""
         indices = np.array(self.layout.feature_indices, int)[~self.layout.is_offset]
-        return Columns(len(indices), np.array(list(map(self.layout.columns.get_label, indices)), object))
+        names = [self.layout.columns.get_label(index) for index in indices]
+        return Columns(len(names), np.array(names, object))
 
     def validate_finite(self) -> None:
         if not np.isfinite(self.features.sum()):

@@ -3,9 +3,11 @@
 from numbers import Real
 from typing import Any
 
+from ..grouped.base import GroupedEstimator
 from ..problem.devices import CPU, isolate_torch_modes
 from ..problem.features import require_in_process
 from .covariance.sampling_design import SamplingDesign, read_subpopulation, select_rows
+from .grouped_summary import summarize_grouped
 from .model.fit import Fit, read_training_dataset
 from .model.terms import ClassOrder
 from .preprocessing.feature_lineage import Lineage, get_input_names, validate_categories
@@ -41,8 +43,8 @@ def summarize(
     Parameters
     ----------
     model : estimator or Pipeline
-        A fitted binary, multinomial or ordinal estimator of this package, or a Pipeline that ends
-        in one. With `alpha=0` it gets confidence intervals and p-values; with an L2 penalty,
+        A fitted estimator of this package that is not multilabel, or a Pipeline that ends in one.
+        With `alpha=0` it gets confidence intervals and p-values; with an L2 penalty,
         Laplace posterior intervals.
     X : array-like, data frame, sparse matrix or tensor of shape (n_samples, n_features)
     y : array-like of shape (n_samples,)
@@ -85,8 +87,15 @@ def summarize(
         from y, or on data for which the model is not the optimum.
     """
     _validate_options(alpha, cov_type=cov_type, weight_type=weight_type, ci=ci)
-    transformers, estimator = split_pipeline(model)
-    validate_estimator(estimator)
+    transformers, estimator = split_pipeline(model, accepts_grouped=True)
+    is_grouped = isinstance(estimator, GroupedEstimator)
+    if not is_grouped:
+        validate_estimator(estimator)
+    elif not (cov_type in ("auto", "nonrobust") and ci != "profile" and groups is strata is None):
+        raise ValueError(
+            f"{type(estimator).__name__} models the groups itself, and has Wald intervals. Leave "
+            "cov_type, groups, strata and ci at their defaults."
+        )
     X = require_in_process(X, "summarize")
     if subpopulation is not None:
         subpopulation = read_subpopulation(subpopulation)
@@ -95,8 +104,11 @@ def summarize(
         sample_weight = select_rows(sample_weight, subpopulation, "sample_weight")
     validate_steps(transformers, X, y)
     features = transform_features(transformers, X, estimator._get_columns())
-    dataset = read_training_dataset(estimator, features, y, sample_weight, "summarize")
     lineage = Lineage(transformers, get_input_names(X, transformers), estimator._get_columns())
+    if is_grouped:
+        data = X, features, y, sample_weight
+        return summarize_grouped(estimator, lineage, data, weight_type, float(alpha), reference)
+    dataset = read_training_dataset(estimator, features, y, sample_weight, "summarize")
     validate_categories(X, lineage)
     sampling = SamplingDesign.read(dataset, subpopulation, cov_type, weight_type, groups, strata)
     with estimator._explain_numeric_errors(dataset), isolate_torch_modes(CPU, dataset):

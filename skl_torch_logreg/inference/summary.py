@@ -56,6 +56,9 @@ class Summary(Estimates):
         For two classes: `concordant`, `discordant`, `tied` and `somers_d`.
     ks : float or None
         For two classes, the Kolmogorov-Smirnov distance between their logits.
+    icc : float
+        With random intercepts, the correlation between the latent logits of two rows that share
+        all their levels.
     title : str
     notes : list of str
         The text under the table. Each DataFrame has them in `attrs`, with `title`,
@@ -177,6 +180,34 @@ class Summary(Estimates):
 
         return predict_interval(self, X)
 
+    def random_deviations(self) -> Any:
+        """A DataFrame with a row for each grouping column of a model with random intercepts.
+
+        It has `std`, the limits `ci_low` and `ci_high` of its profile-likelihood interval, `icc`,
+        which is the column's fraction of the latent variance, and `n_levels`.
+        """
+        names = "std", "ci_low", "ci_high", "icc", "n_levels"
+        deviations = _require_random_intercepts(self._deviations)
+        frame = _import_pandas().DataFrame.from_dict(deviations, "index", columns=names)
+        return frame_metadata.attach_metadata(frame.rename_axis("column"), self)
+
+    def random_effects(self) -> Any:
+        """A DataFrame of each level's `estimate`, `std_err`, `ci_low` and `ci_high`, in log-odds.
+
+        It is indexed by grouping column and level. They describe the level's intercept given the
+        data, with the coefficients and the variances treated as known.
+        """
+        pandas, frames = _import_pandas(), {}
+        for name, (levels, estimates, std_errs) in _require_random_intercepts(
+            self._effects
+        ).items():
+            columns = {"estimate": estimates, **self._compute_wald_columns(estimates, std_errs)}
+            index = pandas.Index(levels, tupleize_cols=False)
+            frames[name] = pandas.DataFrame(columns, index).drop(columns=["z", "p_value"])
+        return frame_metadata.label_coefficients(
+            pandas.concat(frames, names=["column", "level"]), self
+        )
+
     def _tabulate_tests(self, tests: NamedTests) -> Any:
         index = _import_pandas().Index([name for name, _ in tests], name="term")
         frame = _import_pandas().DataFrame(
@@ -200,6 +231,12 @@ class Summary(Estimates):
 
     def _repr_html_(self) -> str:
         return text_and_html.render_html(self)
+
+
+def _require_random_intercepts[Value](value: Value | None) -> Value:
+    if value is None:
+        raise ValueError("This model has no random intercepts. Fit a TorchMixedEffectsClassifier.")
+    return value
 
 
 def _import_pandas() -> Any:

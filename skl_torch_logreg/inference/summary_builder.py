@@ -59,6 +59,7 @@ def build_summary(
         statistics[reason] = list(compress(terms.names, mask))
     lacks_std_err = np.any([*missing_std_errs.values()], 0)
     has_lr_test = lr_test_restriction is None and not fit.spec.firth
+    columns = fit.estimator._get_columns()
     interactions = lineage.find_interactions()
     feature_groups = index_groups(feature.group for feature in lineage.features)
     summary = Summary(
@@ -78,7 +79,7 @@ def build_summary(
         modelled_class=order.labels[1] if fit.family == "binary" else None,
         n_observations=sampling.unit_count if sampling.is_survey else fit.n_observations,
         _covariance=covariance,
-        _predictor=Predictor.from_fit(fit, terms, order, lineage),
+        _predictor=Predictor.create(fit.family, columns, terms.columns, order, lineage),
         _sketch=ModelSketch.build(fit, identification) if has_lr_test else None,
         _is_firth=fit.spec.firth,
         _has_named_inputs=lineage.inputs[:1] != ["x0"],

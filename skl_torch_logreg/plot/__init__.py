@@ -2,7 +2,14 @@
 
 from .history import HistoryDisplay
 from .odds_ratio import OddsRatioDisplay
+from .random_effects import RandomEffectsDisplay
 from .regularization_path import RegularizationPathDisplay
 from .sigmoid import SigmoidDisplay
 
-__all__ = ["HistoryDisplay", "OddsRatioDisplay", "RegularizationPathDisplay", "SigmoidDisplay"]
+__all__ = [
+    "HistoryDisplay",
+    "OddsRatioDisplay",
+    "RandomEffectsDisplay",
+    "RegularizationPathDisplay",
+    "SigmoidDisplay",
+]

@@ -10,6 +10,10 @@ from numpy.typing import NDArray
 
 from ..lazy_imports import to_host
 
+RANDOM_INTERCEPT_PREFIX = "(1 | "
+STRATA_PREFIX = "strata("
+OFFSET_PREFIX = "offset("
+
 _MAX_MAGNITUDE = 1e150  # beyond this and its reciprocal, squares exceed float64's range
 # A level or an index, as in `race[Black]:bs(age, df=4)[1]`. It ends before the next factor.
 _SUFFIX_PATTERN = r"(?:\[(?:(?!\]:).)*\])?"

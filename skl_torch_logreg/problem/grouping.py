@@ -27,10 +27,16 @@ class Grouping:
         try:
             labels, codes = _find_unique(values)
             has_missing = (labels != labels).any() or labels[0] is None
-        except TypeError:
+            has_missing |= labels.dtype.kind == "f" and np.isinf(labels).any()
+        except TypeError as error:
+            if "unhashable" in str(error):
+                message = "Each label in this argument must be a string, a number or a date"
+                raise TypeError(f"{parameter}: {error}. {message}.") from None
             has_missing = True
         if has_missing:
-            raise ValueError(f"{parameter} has missing values or labels of mixed types.")
+            raise ValueError(
+                f"{parameter} has missing values (NaN), infinity, or labels of mixed types."
+            )
         return cls(codes, labels)
 
     def intersect(self, other: Self) -> Self:

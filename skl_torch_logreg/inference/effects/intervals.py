@@ -17,6 +17,7 @@ from .rows import create_row_index, map_row_blocks
 def predict_interval(summary: Estimates, X: Any) -> Any:
     """Compute the frame that `Summary.predict_interval` documents."""
     predictor = summary._predictor
+    predictor.require_probabilities("predict_interval")
     intervals, is_undetermined = _compute_intervals(summary, predictor.compute_features(X))
     is_unseen = find_unseen_levels(predictor.transformers, X, len(intervals))
     is_undetermined &= bool(summary.unidentified)  # a separated probability converges to 0 or 1

@@ -43,6 +43,7 @@ class _Effect(NamedTuple):
 
 def compute_marginal_effects(summary: Estimates, X: Any, columns: Any, sample_weight: Any) -> Any:
     predictor = summary._predictor
+    predictor.require_probabilities("marginal_effects")
     column_names = predictor.used_inputs if columns is None else np.atleast_1d(columns).tolist()
     if not predictor.used_inputs:
         raise ValueError("Marginal effects need a model whose X has columns.")

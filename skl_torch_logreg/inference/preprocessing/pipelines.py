@@ -16,6 +16,7 @@ from sklearn.utils.validation import check_is_fitted
 from ...estimators.base import LogisticEstimator, format_type_error
 from ...formula.blocks import to_matrix
 from ...formula.transformer import Formula
+from ...grouped.base import GroupedEstimator
 from ...problem.columns import Columns
 from .target_leakage import learns_from_target
 
@@ -23,14 +24,16 @@ CONTAINERS = (Pipeline, FeatureUnion, ColumnTransformer)
 
 
 def split_pipeline(
-    model: Any, caller: str = "summarize", requires_fit: bool = True
-) -> tuple[list[Any], LogisticEstimator]:
+    model: Any, caller: str = "summarize", requires_fit: bool = True, accepts_grouped: bool = False
+) -> tuple[list[Any], Any]:
     """Return the transformers in order, and the estimator. Errors name the function `caller`."""
     transformers = []
     while isinstance(model, Pipeline):
         *earlier_steps, model = (step for _, step in model.steps)
         transformers += [step for step in earlier_steps if step not in (None, "passthrough")]
-    if not isinstance(model, LogisticEstimator):
+    if not isinstance(model, LogisticEstimator) and not (
+        accepts_grouped and isinstance(model, GroupedEstimator)
+    ):
         raise ValueError(format_type_error(model, caller))
     if requires_fit:
         check_is_fitted(model)

@@ -7,6 +7,7 @@ from typing import Any
 from scipy.special import chdtrc
 
 from ...estimators.convergence import format_list
+from ...problem.spec import ModelSpecification
 from ..covariance.sampling_design import SamplingDesign
 from ..model.fit import Fit
 from ..model.terms import ClassOrder
@@ -15,6 +16,8 @@ from ..results.estimates import Estimates, format_term
 
 _MIN_RELIABLE_CLUSTER_COUNT = 30
 _OVERDISPERSION_P_VALUE = 0.01
+_MIN_INCIDENTAL_PARAMETERS = 15
+_MIN_ROWS_PER_PARAMETER = 10
 
 
 def create_title(fit: Fit, order: ClassOrder) -> str:
@@ -25,21 +28,26 @@ def create_title(fit: Fit, order: ClassOrder) -> str:
     model_name = (
         "Firth's bias-reduced logistic regression" if fit.spec.firth else "Logistic regression"
     )
+    return create_binary_title(model_name, order)
+
+
+def create_binary_title(model_name: str, order: ClassOrder) -> str:
     return f"{model_name}: log-odds of class {order.labels[1]} against class {order.reference}"
 
 
 def create_notes(
     summary: Estimates, fit: Fit, sampling: SamplingDesign, lineage: Lineage, has_constant: bool
 ) -> list[str]:
-    notes = [_create_interval_note(summary, fit), *_create_sampling_notes(summary, sampling)]
+    notes = [create_interval_note(summary, fit.spec), *_create_sampling_notes(summary, sampling)]
     notes += _create_dispersion_notes(summary)
     if fit.family == "ordinal":
         levels = format_list([str(level) for level in fit.classes])
         notes.append(f"An odds ratio above 1 favours higher levels. From the lowest: {levels}.")
-    elif fit.family == "binary" and summary.modelled_class != fit.classes[1]:
+    elif fit.family == "binary" and _has_few_rows_per_parameter(summary):
         notes.append(
-            f"The estimator's coef_ and intercept_ describe class {fit.classes[1]}, so they have "
-            "the opposite signs."
+            f"The model has a parameter for every {summary.n_observations / summary.n_params:.1f} "
+            "rows, which biases odds ratios away from 1. If most of them are for matched sets, use "
+            "TorchConditionalClassifier instead of their indicators."
         )
     if fit.is_class_weighted:
         notes.append(
@@ -48,26 +56,41 @@ def create_notes(
         )
     if not (fit.spec.fit_intercept or has_constant):
         notes.append("The model has no intercept, so neither has the null model.")
-    notes += map(_create_level_note, lineage.incomplete_factors)
-    return [*notes, *_create_term_notes(summary), *_create_proportional_odds_notes(summary)]
+    notes += create_common_notes(summary, fit.classes, lineage)
+    return [*notes, *_create_proportional_odds_notes(summary)]
 
 
-def _create_interval_note(summary: Estimates, fit: Fit) -> str:
-    if fit.is_penalized:
-        center = "" if fit.spec.prior_coef is None else " around prior_coef"
+def _has_few_rows_per_parameter(summary: Estimates) -> bool:
+    is_large = summary.n_params >= _MIN_INCIDENTAL_PARAMETERS
+    return is_large and summary.n_observations < _MIN_ROWS_PER_PARAMETER * summary.n_params
+
+
+def create_common_notes(summary: Estimates, classes: list[Any], lineage: Lineage) -> Iterator[str]:
+    if summary.modelled_class not in (None, classes[1]):
+        yield (
+            f"The estimator's coef_ and intercept_ describe class {classes[1]}, so they have "
+            "the opposite signs."
+        )
+    yield from map(_create_level_note, lineage.incomplete_factors)
+    yield from _create_term_notes(summary)
+
+
+def create_interval_note(summary: Estimates, spec: ModelSpecification) -> str:
+    if summary.interval_kind == "posterior":
+        center = "" if spec.prior_coef is None else " around prior_coef"
         return (
-            f"The L2 penalty (alpha={fit.spec.alpha:g}) is interpreted as a normal prior{center}. "
+            f"The L2 penalty (alpha={spec.alpha:g}) is interpreted as a normal prior{center}. "
             "These are Laplace posterior intervals, not confidence intervals, so there are no "
             "p-values. AIC and BIC use the effective number of parameters. For tests, fit with "
             "alpha=0."
         )
-    qualifier = "penalised " if fit.spec.firth else ""
+    qualifier = "penalised " if spec.firth else ""
     if summary.ci == "profile":
         return (
             f"Intervals are from the profile likelihood. Each p-value is from a {qualifier}"
             "likelihood-ratio test, and z is the signed square root of its statistic."
         )
-    if fit.spec.firth:
+    if spec.firth:
         return (
             "Intervals and p-values are Wald's, which can mislead on sparse data. The "
             "likelihood-ratio test compares penalised likelihoods."

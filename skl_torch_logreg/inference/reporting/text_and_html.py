@@ -80,15 +80,17 @@ def _format_statistics(summary: Estimates) -> list[str]:
         f"Observations: {summary.n_observations:,.10g}   "
         f"Parameters: {round(summary.n_params, 1):,g}"
     ]
-    deviances = f"Deviance: {summary.deviance:,.2f}   Null deviance: {summary.null_deviance:,.2f}"
+    lines += _format_known(
+        ("Log-likelihood", summary.log_likelihood, ",.2f"),
+        ("Deviance", summary.deviance, ",.2f"),
+        ("Null deviance", summary.null_deviance, ",.2f"),
+    )
     if not math.isnan(summary.aic):
-        lines += [
-            f"Log-likelihood: {summary.log_likelihood:,.2f}   {deviances}",
-            f"AIC: {summary.aic:,.2f}   BIC: {summary.bic:,.2f}   "
-            f"McFadden's R-squared: {summary.pseudo_r2:.4f}",
-        ]
-    elif not math.isnan(summary.deviance):
-        lines.append(deviances)
+        lines += _format_known(
+            ("AIC", summary.aic, ",.2f"),
+            ("BIC", summary.bic, ",.2f"),
+            ("McFadden's R-squared", summary.pseudo_r2, ".4f"),
+        )
     lines += format_dispersion(summary)
     if summary.cov_type == "quasi":
         f_statistic = summary.lr_statistic / summary.lr_df
@@ -109,6 +111,12 @@ def _format_statistics(summary: Estimates) -> list[str]:
     return lines
 
 
+def _format_known(*statistics: tuple[str, float, str]) -> list[str]:
+    """One line of the statistics that are not NaN, or none. Each has a name, value and format."""
+    texts = [f"{name}: {value:{spec}}" for name, value, spec in statistics if not math.isnan(value)]
+    return ["   ".join(texts)] if texts else []
+
+
 def _format_test(name: str, value: float, df: float, p_value: float, suffix: str = "") -> list[str]:
     """One line, or none if `p_value` is NaN. `suffix` follows `df`."""
     line = f"{name}: {value:,.2f} on {df:,g}{suffix} df, p-value {_format_p_value(p_value)}"
@@ -116,9 +124,13 @@ def _format_test(name: str, value: float, df: float, p_value: float, suffix: str
 
 
 def format_dispersion(summary: Estimates) -> list[str]:
-    """One line for grouped counts, and none for other rows."""
+    """The variation beyond that of independent rows: random intercepts, or that of counts."""
     if math.isnan(summary._deviance_df):
-        return []
+        return [
+            f"Standard deviation of {name} ({count:,} levels): {std:.4f} ({low:.4f} to {high:.4f})"
+            f"   ICC: {icc:.4f}"
+            for name, (std, low, high, icc, count) in (summary._deviations or {}).items()
+        ]
     line = f"Residual df: {round(summary.residual_df, 1):,.10g}"
     if not math.isnan(summary.dispersion):
         line += f"   Dispersion: {_format_number(summary.dispersion)}"

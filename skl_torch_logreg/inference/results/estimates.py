@@ -78,19 +78,23 @@ class Estimates:
     lr_p_value: float = math.nan
     concordance: Any = None
     ks: float | None = None
+    icc: float = math.nan
 
     _covariance: Covariance
     _predictor: "Predictor"
-    _sketch: "ModelSketch | None"  # None if there is no likelihood-ratio test
-    _is_firth: bool
-    _has_named_inputs: bool
+    _sketch: "ModelSketch | None" = None  # None if there is no likelihood-ratio test
+    _is_firth: bool = False
+    _has_named_inputs: bool = True
     _lr_test_restriction: str | None  # why `lr_test` does not apply, or None if it does
     _brant_tests: NamedTests | str  # or the reason why the test does not apply
     _interactions: dict[str, list[str]]  # the groups that contain each group, if there are any
-    _is_weighted: bool  # whether the rows of the fit have unequal weights
+    _is_weighted: bool = False  # whether the rows of the fit have unequal weights
     _deviance_df: float = math.nan  # NaN unless the rows are grouped counts
     _profile_columns: TableColumns | None = None
     _profile_tests: NamedTests | None = None  # the likelihood-ratio or F test of each group
+    # By grouping column: the rows of `random_deviations`, and the levels, estimates and errors.
+    _deviations: dict[str, tuple[float, ...]] | None = None
+    _effects: dict[str, tuple[NDArray[Any], ...]] | None = None
 
     @property
     def is_feature(self) -> NDArray[Any]:

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from scipy import sparse
 from scipy.special import expit, softmax
 
+from ...grouped.table import GroupedTable, TableLayout
 from ...lazy_imports import to_host
 from ...problem.columns import Columns
 from ...problem.features import (
@@ -19,8 +20,7 @@ from ...problem.features import (
     to_matrix,
 )
 from ...problem.frames import get_column_names
-from ..model.fit import Fit
-from ..model.terms import ClassOrder, Terms
+from ..model.terms import ClassOrder
 from ..preprocessing.feature_lineage import Lineage
 from ..preprocessing.pipelines import transform_features
 
@@ -43,29 +43,32 @@ class Predictor:
     classes: list[Any]
     reference: int
     term_mapping: sparse.csr_array  # from the terms to the flattened coefficient matrix
+    grouping_indices: tuple[int, ...] = ()  # of the columns that hold labels, and count as zeros
 
     @classmethod
-    def from_fit(cls, fit: Fit, terms: Terms, order: ClassOrder, lineage: Lineage) -> Self:
+    def create(
+        cls, family: str, columns: Columns, term_columns: Any, order: ClassOrder, lineage: Lineage
+    ) -> Self:
         """Copy the transformers, so that refitting the Pipeline does not affect the summary."""
-        feature_count = len(lineage.features)
-        logit_count = len(fit.classes) - 1
-        if fit.family == "ordinal":
+        feature_count = columns.count
+        logit_count = len(order.labels) - 1
+        if family == "ordinal":
             slopes = sparse.kron(sparse.eye_array(feature_count), np.ones((logit_count, 1)))
             term_mapping = sparse.block_array(
                 [[None, slopes], [-sparse.eye_array(logit_count), None]]
             )
         else:
-            rows = np.arange(len(terms.names))
-            feature_indices = terms.columns % (feature_count + 1)
+            rows = np.arange(len(term_columns))
+            feature_indices = term_columns % (feature_count + 1)
             flat_indices = feature_indices * logit_count + rows * logit_count // len(rows)
             shape = (feature_count + 1) * logit_count, len(rows)
             term_mapping = sparse.coo_array((np.ones(len(rows)), (flat_indices, rows)), shape)
         return cls(
             deepcopy(lineage.transformers),
-            fit.estimator._get_columns(),
+            columns,
             lineage.used_inputs,
             lineage.levels,
-            fit.family,
+            family,
             order.labels,
             0 if order.reference is None else order.labels.index(order.reference),
             sparse.csr_array(term_mapping),
@@ -80,6 +83,11 @@ class Predictor:
         actual_names = get_column_names(features)
         if names is not None and actual_names is not None and actual_names != list(names):
             raise ValueError(f"X must have the columns {list(names)[:20]}, in that order.")
+        if self.grouping_indices and np.shape(features)[1:] == (self.columns.count,):
+            layout = TableLayout(self.columns, list(self.grouping_indices))
+            values = layout.read_features(GroupedTable.convert(to_host(features)))[0]
+            features = np.zeros((values.shape[1], self.columns.count))
+            features[:, layout.feature_indices] = values.T
         features = to_host(to_matrix(features)).astype(float, copy=False)
         if features.shape[1] != self.columns.count:
             raise ValueError(
@@ -88,6 +96,13 @@ class Predictor:
         if not has_finite_sum(features):
             self.columns.validate_finite(compute_column_magnitudes(features))
         return features
+
+    def require_probabilities(self, caller: str) -> None:
+        if self.grouping_indices:
+            raise ValueError(
+                f"{caller} needs probabilities, which in this model depend on each row's group. "
+                "Use estimate_contrast for odds ratios, or the estimator's predict_proba."
+            )
 
     def to_coefficient_matrix(self, term_values: NDArray[Any]) -> NDArray[Any]:
         """Return shape (feature_count + 1, logit_count, *term_values.shape[1:])."""
