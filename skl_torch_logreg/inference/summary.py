@@ -140,7 +140,9 @@ class Summary(Estimates):
 
         return estimate_contrast(self, rows, reference_rows)
 
-    def marginal_effects(self, X: Any, *, columns: Any = None, sample_weight: Any = None) -> Any:
+    def marginal_effects(
+        self, X: Any, *, columns: Any = None, sample_weight: Any = None, scale: str = "difference"
+    ) -> Any:
         """The average effect of each raw column on the probability, through the whole Pipeline.
 
         Parameters
@@ -152,6 +154,10 @@ class Summary(Estimates):
         sample_weight : array-like of shape (n_samples,), default=None
             The weight of each row in the average. It is required if the fit had unequal weights,
             and 1 then gives an unweighted average.
+        scale : {"difference", "ratio"}, default="difference"
+            "ratio" reports `risk_ratio`: the ratio of two levels' mean probabilities, or
+            `exp(mean slope / mean probability)` for a numeric column. Its interval and p-value
+            use `log_std_err`, the delta method's standard error of its logarithm.
 
         Returns
         -------
@@ -163,7 +169,7 @@ class Summary(Estimates):
         """
         from .effects.marginal_effects import compute_marginal_effects  # it imports pandas
 
-        return compute_marginal_effects(self, X, columns, sample_weight)
+        return compute_marginal_effects(self, X, columns, sample_weight, scale)
 
     def predict_interval(self, X: Any) -> Any:
         """A DataFrame of `probability`, `ci_low` and `ci_high`, with the index of X.

@@ -41,7 +41,11 @@ class _Effect(NamedTuple):
     note: str
 
 
-def compute_marginal_effects(summary: Estimates, X: Any, columns: Any, sample_weight: Any) -> Any:
+def compute_marginal_effects(
+    summary: Estimates, X: Any, columns: Any, sample_weight: Any, scale: str = "difference"
+) -> Any:
+    if scale not in ("difference", "ratio"):
+        raise ValueError(f"scale must be 'difference' or 'ratio'. Got {scale!r}.")
     predictor = summary._predictor
     column_names = predictor.used_inputs if columns is None else np.atleast_1d(columns).tolist()
     if not predictor.used_inputs:
@@ -56,7 +60,7 @@ def compute_marginal_effects(summary: Estimates, X: Any, columns: Any, sample_we
             "The model was fitted with weights, so marginal_effects needs the sample_weight of "
             "the rows of X. For an unweighted average, pass sample_weight=1."
         )
-    effect_estimator = _EffectEstimator(summary, X, sample_weight)
+    effect_estimator = _EffectEstimator(summary, X, sample_weight, scale == "ratio")
     effects = [effect for name in column_names for effect in effect_estimator.compute_effects(name)]
     names, contrasts, estimates, std_errs, notes = map(list, zip(*effects, strict=True))
     if predictor.family == "binary":
@@ -69,12 +73,20 @@ def compute_marginal_effects(summary: Estimates, X: Any, columns: Any, sample_we
     frame = pd.DataFrame(
         {"contrast": contrasts * class_count, "effect": values, **wald_columns}, index
     )
+    if scale == "ratio":
+        with np.errstate(over="ignore"):
+            frame[["effect", "ci_low", "ci_high"]] = np.exp(frame[["effect", "ci_low", "ci_high"]])
+        frame = frame.rename(columns={"effect": "risk_ratio", "std_err": "log_std_err"})
     frame["note"] = notes * class_count
     return label_probabilities(frame, summary)
 
 
 class _EffectEstimator:
-    def __init__(self, summary: Estimates, X: Any, sample_weight: Any) -> None:
+    """If `is_ratio`, the effects are on the logarithm of the mean probability."""
+
+    def __init__(self, summary: Estimates, X: Any, sample_weight: Any, is_ratio: bool) -> None:
+        self._is_ratio = is_ratio
+        self._slope_label = "ratio per unit" if is_ratio else "slope"
         predictor = summary._predictor
         self._predictor = predictor
         self._counterfactuals = create_counterfactuals(predictor, X)
@@ -104,9 +116,10 @@ class _EffectEstimator:
         other_logits = apply_affine_map(self._counterfactuals.features, other_coefficients)
         means = (self._predict_level(dependent, other_logits, level) for level in levels)
         reference = next(means)
+        operator = "/" if self._is_ratio else "-"
         for level, level_mean in zip(levels[1:], means, strict=True):
             change = _MeanPrediction(*map(np.subtract, level_mean, reference))
-            yield self._create_effect(name, f"{level} - {levels[0]}", indices, change)
+            yield self._create_effect(name, f"{level} {operator} {levels[0]}", indices, change)
 
     def _compute_linear_slope(self, name: str, dependent: DependentFeatures) -> _Effect:
         """The slope of an untransformed column, which shifts the logits by its coefficients."""
@@ -115,7 +128,18 @@ class _EffectEstimator:
         gradients = gradient_slopes @ coef
         gradients[dependent.indices] += mean_jacobian
         change = _MeanPrediction(mean_jacobian @ coef, gradients, np.ones(1))
-        return self._create_effect(name, "slope", dependent.indices, change)
+        change = self._scale_slope(change, self._weights)
+        return self._create_effect(name, self._slope_label, dependent.indices, change)
+
+    def _scale_slope(self, slope: _MeanPrediction, weights: NDArray[Any]) -> _MeanPrediction:
+        """For a ratio, divide by the mean probability, and apply the quotient rule."""
+        if not self._is_ratio:
+            return slope
+        means = weights @ self._predictor.compute_probabilities(self._logits)[0]
+        mean_gradients = self._sum_gradients(self._jacobians * weights[:, None, None])
+        log_slopes = slope.probabilities / means
+        gradients = (slope.gradients - log_slopes[:, None] * mean_gradients) / means[:, None]
+        return _MeanPrediction(log_slopes, gradients, slope.features)
 
     @cached_property
     def _logit_derivatives(self) -> tuple[NDArray[Any], NDArray[Any]]:
@@ -148,14 +172,16 @@ class _EffectEstimator:
         derivatives, note = differentiate_features(dependent.compute, values, weights > 0, scales)
         if derivatives is None:
             undefined = np.full(self._jacobians.shape[1], np.nan)
-            return _Effect(name, "slope", undefined, undefined, note)
+            return _Effect(name, self._slope_label, undefined, undefined, note)
         logit_slopes = derivatives @ self._coefficient_matrix[indices]
         jacobians = self._jacobians * weights[:, None, None]
         gradients = self._differentiate_gradients(logit_slopes, weights)
         gradients[indices] += apply_linear_map(derivatives.T, jacobians)
         slopes = np.einsum("ijk,ik->j", jacobians, logit_slopes)
-        change = _MeanPrediction(slopes, gradients, derivatives.T @ weights)
-        return self._create_effect(name, "slope", indices, change, note)
+        change = self._scale_slope(
+            _MeanPrediction(slopes, gradients, derivatives.T @ weights), weights
+        )
+        return self._create_effect(name, self._slope_label, indices, change, note)
 
     def _differentiate_gradients(self, logit_slopes: NDArray[Any], weights: NDArray[Any]) -> Any:
         """The derivative of the gradients along `logit_slopes`, by a central difference."""
@@ -170,7 +196,7 @@ class _EffectEstimator:
     def _predict_level(
         self, dependent: DependentFeatures, other_logits: Any, level: Any
     ) -> _MeanPrediction:
-        """The mean prediction with the column set to `level`."""
+        """The mean prediction with the column set to `level`, or for a ratio its logarithm."""
         weights = self._weights
         features = dependent.compute(pd.Series([level]).to_numpy())
         logits = other_logits + features @ self._coefficient_matrix[dependent.indices]
@@ -181,7 +207,10 @@ class _EffectEstimator:
             jacobians = gradients[-1:]
             weights = np.ones(1)
         gradients[dependent.indices] = apply_linear_map(features.T, jacobians)
-        return _MeanPrediction(self._weights @ probabilities, gradients, features.T @ weights)
+        means = self._weights @ probabilities
+        if self._is_ratio:
+            return _MeanPrediction(np.log(means), gradients / means[:, None], features.T @ weights)
+        return _MeanPrediction(means, gradients, features.T @ weights)
 
     def _sum_gradients(self, jacobians: NDArray[Any]) -> NDArray[Any]:
         """Convert each row's `jacobians` for its logits to a sum for the coefficient matrix."""
