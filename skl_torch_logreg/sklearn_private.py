@@ -18,6 +18,7 @@ from sklearn.utils._param_validation import (
     StrOptions,
     validate_parameter_constraints,
 )
+from sklearn.utils._set_output import _get_output_config as get_output_config
 from sklearn.utils.metadata_routing import process_routing
 
 __all__ = [
@@ -28,6 +29,7 @@ __all__ = [
     "bind_class_labels",
     "copy_metadata_requests",
     "fit_context",
+    "get_output_config",
     "get_tuned_positive_label",
     "validate_parameter_constraints",
 ]

@@ -19,6 +19,7 @@ from sklearn.multioutput import ClassifierChain
 from sklearn.preprocessing import LabelBinarizer
 from sklearn.utils.validation import check_is_fitted
 
+from ..problem.offsets import find_offsets
 from ..problem.spec import is_unset, resolve_penalty
 from ..sklearn_private import copy_metadata_requests
 from .inputs import PER_FEATURE_PARAMETERS
@@ -62,9 +63,11 @@ def convert_to_sklearn(estimator: Any) -> Any:
     try:
         copies: dict[int, Any] = {}
         converted = deepcopy(estimator, copies)
-        for search in (value for value in copies.values() if isinstance(value, BaseEstimator)):
-            for name in vars(search).keys() & {"param_grid", "param_distributions"}:
-                setattr(search, name, _convert_grid(getattr(search, name), search.estimator))
+        for step in (value for value in copies.values() if isinstance(value, BaseEstimator)):
+            for name in vars(step).keys() & {"param_grid", "param_distributions"}:
+                setattr(step, name, _convert_grid(getattr(step, name), step.estimator))
+            if hasattr(type(step), "_returns_plain_frame"):  # a Formula
+                step._returns_plain_frame = True
         return converted
     finally:
         CONVERSION_ROOT.reset(token)
@@ -136,6 +139,7 @@ def _find_unsupported_options(classifier: Any) -> list[str]:
     is_fitted = classifier.__sklearn_is_fitted__()
     params = vars(classifier) | classifier._get_fit_params()
     options = [name for name in PER_FEATURE_PARAMETERS if params.get(name) is not None]
+    options += find_offsets(classifier._get_columns()) if is_fitted else []
     options += ["prior_classes"] if params.get("prior_classes") is not None else []
     options += [name for name in ("firth", "validation_fraction", "callbacks") if params.get(name)]
     values = _UNSUPPORTED_VALUES + (() if is_fitted else _UNSUPPORTED_TEMPLATE_VALUES)

@@ -17,7 +17,7 @@ from sklearn.utils.validation import validate_data
 from ..lazy_imports import is_tensor
 from ..objective.errors import OutlierError, OutOfRangeError
 from ..operators.row_shards import RowShards
-from ..problem.columns import Columns, get_formula_column_names
+from ..problem.columns import Columns, get_formula_column_names, validate_reserved_columns
 from ..problem.dataset import Dataset, LocalDataset
 from ..problem.feature_groups import read_feature_groups, validate_group_options, validate_terms
 from ..problem.features import (
@@ -32,6 +32,7 @@ from ..problem.features import (
     to_solver_matrix,
     warn_if_requires_grad,
 )
+from ..problem.offsets import add_offsets, validate_offset_sign
 from ..problem.prior import add_prior, read_prior_classes, validate_prior_sign, validate_prior_units
 from ..problem.shard_lists import (
     is_shard_list,
@@ -75,6 +76,7 @@ class InputMixin(ABC):
         """`X` as an array, tensor or CSR matrix. Column names are validated, but not values."""
         if reset:
             warn_if_requires_grad(X=X)
+            validate_reserved_columns(X, type(self).__name__)
             self.__dict__.pop("_formula_column_names", None)
             if (names := get_formula_column_names(X)) is not None:
                 self._formula_column_names = names
@@ -135,6 +137,7 @@ class InputMixin(ABC):
             dataset = cast(LocalDataset, dataset).with_classes(classes)
         if reset and not self._is_ordinal:
             validate_prior_sign(self._get_fit_params().get("prior_coef"), y, dataset.classes)
+            validate_offset_sign(self._get_columns(), y, dataset.classes)
         return dataset
 
     def _get_prior_classes(self) -> NDArray[Any] | None:
@@ -168,6 +171,7 @@ class InputMixin(ABC):
             tol=params["tol"],
             **spec_fields,
         )
+        spec = add_offsets(spec, columns, self._is_multinomial())
         spec = add_prior(spec, params.get("prior_coef"), params.get("prior_intercept"), columns)
         validate_group_options(spec, columns, self._is_multinomial())
         return spec

@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from ..problem.frames import get_arrow_array, get_categorical_type
 
 _MAX_EXACT_INTEGER = 2**53
+_MIN_SUGGESTION_SIMILARITY = 0.75
 _MAX_NUMERIC_TEXT_LEVELS = 20  # of a valid category such as "0", "1", "2" and "3 or more"
 _NUMERIC_TYPE_NAMES = ("integer", "floating", "mixed-integer-float", "decimal")
 _TEMPORAL_TYPES = (
@@ -38,6 +39,7 @@ class Table(Mapping[str, Any]):
             raise ValueError("X has no rows.")
         self._frame = frame
         self.row_count = len(frame)
+        self.index = frame.index if isinstance(frame, pd.DataFrame) else range(len(frame))
         self._labels_by_name: dict[str, list[Any]] = {}
         for label in list(frame.columns):
             self._labels_by_name.setdefault(str(label), []).append(label)
@@ -57,7 +59,7 @@ class Table(Mapping[str, Any]):
 
     def __getitem__(self, name: str) -> Any:
         if name not in self._cache:
-            self._cache[name] = _normalize_column(self._read_series(name).rename(name))
+            self._cache[name] = _normalize_column(self.read_labels(name))
         return self._cache[name]
 
     def __contains__(self, name: object) -> bool:
@@ -90,12 +92,17 @@ class Table(Mapping[str, Any]):
         table.row_count = row_count
         return table
 
-    def _read_series(self, name: str) -> Any:
+    def read_labels(self, name: str) -> Any:
+        """Return the column `name` of the original frame, without converting integers to floats."""
         self.require_column(name)
         label, *duplicates = self._labels_by_name[name]
         if duplicates:
             raise ValueError(f"X has more than one column named {name!r}.")
-        return convert_column(narwhals.to_native(self._frame[label], pass_through=True))
+        column = narwhals.to_native(self._frame[label], pass_through=True)
+        column = convert_column(column).rename(name)
+        hint = "Impute it, or drop these rows from X and y."
+        validate_rows(column, pd.isna(column.array), "a missing value", hint)
+        return column
 
 
 def convert_column(column: Any) -> Any:
@@ -116,8 +123,6 @@ def convert_column(column: Any) -> Any:
 
 
 def _normalize_column(column: Any) -> Any:
-    hint = "Impute it, or drop these rows from X and y."
-    validate_rows(column, pd.isna(column.array), "a missing value", hint)
     if column.dtype.kind == "b":
         return column.astype(bool)
     if column.dtype.kind in "iuf":
@@ -196,5 +201,7 @@ def _validate_text_values(column: Any, unique_values: Any) -> None:
 def suggest_match(value: Any, choices: Iterable[Any]) -> str:
     """Return a sentence that names the choice closest to `value`, or "" if none is close."""
     choices_by_text = {str(choice).casefold(): choice for choice in choices}
-    matches = get_close_matches(str(value).casefold(), choices_by_text, n=1)
+    matches = get_close_matches(
+        str(value).casefold(), choices_by_text, n=1, cutoff=_MIN_SUGGESTION_SIMILARITY
+    )
     return f" Did you mean {choices_by_text[matches[0]]!r}?" if matches else ""

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property, reduce
 from itertools import chain, compress, product
 from typing import Any, Self
@@ -10,7 +10,9 @@ from typing import Any, Self
 import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
+from scipy.sparse import csr_array
 
+from ..problem.columns import OFFSET_PREFIX
 from .blocks import MatrixBlock, concatenate_blocks, multiply_blocks
 from .columns import Table
 from .expressions import find_input_columns
@@ -29,17 +31,20 @@ class FormulaDesign:
     factors: dict[str, Factor]
     subterms: list[tuple[str, Subterm]]  # pairs of a term's name and one of its subterms
     numeric_columns: list[str]  # the columns of X that were numeric in `fit`
+    grouping_terms: dict[str, tuple[str, ...]] = field(default_factory=dict)  # and their columns
 
     @classmethod
     def fit(
         cls, formula: str, table: Table, references: dict[str, Any], handle_unknown: str
     ) -> tuple[Self, ValuesByFactor]:
         parsed = parse_formula(formula, tuple(table))
-        for expression, is_column in parsed.variables:  # removed terms must exist too
+        for expression, is_column, _ in parsed.variables:  # removed terms must exist too
             if is_column:
                 table.require_column(expression)
             else:
                 find_input_columns(expression, table)
+        for name in chain.from_iterable(parsed.grouping_terms.values()):
+            table.read_labels(name)  # raises for a missing label
         factors: dict[str, Factor] = {}
         values: ValuesByFactor = {}
         for variable in dict.fromkeys(chain.from_iterable(parsed.terms)):
@@ -72,8 +77,9 @@ class FormulaDesign:
             name for factor in factors.values() for name in factor.input_columns
         )
         numeric_columns = [name for name in input_columns if table[name].dtype.kind in "iuf"]
-        design = cls(factors, subterms, numeric_columns)
-        if not 0 < (column_count := sum(design.subterm_column_counts)) <= _MAX_COLUMN_COUNT:
+        design = cls(factors, subterms, numeric_columns, dict(parsed.grouping_terms))
+        column_count = sum(design.subterm_column_counts) + len(design.grouping_terms)
+        if not 0 < column_count <= _MAX_COLUMN_COUNT:
             raise ValueError(
                 f"{formula!r} produces {column_count:,} columns, but must produce from 1 to "
                 f"{_MAX_COLUMN_COUNT:,}. A categorical factor with one level produces none."
@@ -101,6 +107,12 @@ class FormulaDesign:
             names += [":".join(reversed(combination)) for combination in combinations]
         return np.array(names, dtype=object)
 
+    @cached_property
+    def needs_frame(self) -> bool:
+        """Whether the estimator must find an offset or a grouping column by its name."""
+        has_offset = any(key.startswith(OFFSET_PREFIX) for key in self.factors)
+        return has_offset or bool(self.grouping_terms)
+
     def read_values(self, table: Table, handle_unknown: str) -> ValuesByFactor:
         table.coerce_numeric_columns(self.numeric_columns)
         return {
@@ -118,7 +130,10 @@ class FormulaDesign:
                 is_unseen |= np.array([label not in levels for label in labels.tolist()])[codes]
         return is_unseen
 
-    def create_block(self, values: ValuesByFactor) -> MatrixBlock:
+    def create_block(self, values: ValuesByFactor, row_count: int = 1) -> MatrixBlock:
+        """Return the numeric columns. `row_count` is used only if there are none."""
+        if not self.subterms:
+            return csr_array((row_count, 0))
         blocks = {
             (key, is_reduced): self.factors[key].create_block(values[key], is_reduced)
             for key, is_reduced in set(chain.from_iterable(subterm for _, subterm in self.subterms))

@@ -148,6 +148,8 @@ class _CallRewriter(ast.NodeTransformer):
         function = resolve_function(node.func)
         state_key = format_expression(node) if is_stateful(function) else None
         self.generic_visit(node)
+        for keyword in node.keywords:
+            keyword.arg = keyword.arg and keyword.arg.replace(".", "_")  # as in `include.lowest`
         if state_key is not None:
             get_state = ast.Attribute(ast.Name(_STATE_NAME, ast.Load()), "setdefault", ast.Load())
             state = ast.Call(get_state, [ast.Constant(state_key), ast.Dict([], [])], [])

@@ -120,7 +120,7 @@ def fit_factor(
     variable: Variable, table: Table, references: dict[str, Any], handle_unknown: str
 ) -> tuple[Factor, NDArray[Any]]:
     """Return the fitted factor, and the result of its `read_values` for `table`."""
-    expression, is_column = variable
+    expression, is_column, _ = variable
     input_columns = [expression] if is_column else find_input_columns(expression, table)
     if not input_columns:
         raise ValueError(f"{expression} uses no column of X.")
@@ -144,8 +144,8 @@ def fit_factor(
         return factor, _read_numeric_values(value, factor, table)[1]
     else:
         return factor, _fit_numeric_factor(factor, value, table)
-    indices = _fit_levels(factor, value, table)
-    contrasts = _create_contrasts(value.contrasts)
+    indices, labels, reference = _fit_levels(factor, value, table)
+    contrasts = _create_contrasts(value.contrasts, reference)
     if factor.name in references:
         if type(contrasts) is not TreatmentContrasts:
             raise ValueError(
@@ -154,7 +154,7 @@ def fit_factor(
                 "the formula."
             )
         contrasts = TreatmentContrasts(references[factor.name])
-    _fit_contrasts(factor, contrasts, handle_unknown)
+    _fit_contrasts(factor, labels, contrasts, handle_unknown)
     return factor, indices
 
 
@@ -199,7 +199,10 @@ def _convert_to_series(value: Any, name: str, table: Table) -> Any:
     return pd.Series(value, name=name, copy=False)
 
 
-def _fit_levels(factor: Factor, value: Categories, table: Table) -> NDArray[Any]:
+def _fit_levels(
+    factor: Factor, value: Categories, table: Table
+) -> tuple[NDArray[Any], list[Any], Any]:
+    """Return each row's index in `factor.levels`, their labels, and `relevel`'s reference."""
     column = _read_labels(value, factor.name, table)
     codes, unique_values = pd.factorize(column)
     _validate_no_blanks(column, codes, unique_values)
@@ -218,13 +221,47 @@ def _fit_levels(factor: Factor, value: Categories, table: Table) -> NDArray[Any]
             int(level) if isinstance(level, float) and level.is_integer() else level
             for level in levels
         ]
+    labels = factor.levels if value.labels is None else _read_level_labels(value.labels, factor)
+    reference = _resolve_reference(value.reference, labels, factor)
+    order = sorted(range(len(labels)), key=lambda index: labels[index] != reference)
+    factor.levels = [factor.levels[index] for index in order]
     indices = factor.encode_levels(column, codes, unique_values, "error")
     factor.most_common_index = int(np.bincount(indices).argmax())
-    return indices
+    return indices, [labels[index] for index in order], reference
 
 
-def _fit_contrasts(factor: Factor, contrasts: Contrasts, handle_unknown: str) -> None:
+def _read_level_labels(labels: Any, factor: Factor) -> list[Any]:
     levels = factor.levels or []
+    if np.ndim(labels) == 0:  # a prefix
+        return [f"{labels}{index + 1}" for index in range(len(levels))]
+    if not len(set(labels)) == len(labels) == len(levels):
+        raise ValueError(
+            f"{factor.expression} needs one distinct label for each of its {len(levels)} levels, "
+            f"which start with {levels[:10]}. Pass levels=c(...) if some may be absent from the "
+            "rows. To merge levels, use ifelse(x %in% c(...), ...)."
+        )
+    return list(labels)
+
+
+def _resolve_reference(reference: Any, labels: list[Any], factor: Factor) -> Any:
+    """As in R, text is matched to the text of a level, and a number is a one-based index."""
+    if reference is None:
+        return UNSET
+    if isinstance(reference, str):
+        candidates = [*labels, *factor.unobserved_levels]
+        return next((label for label in candidates if str(label) == reference), reference)
+    if factor.unobserved_levels or reference not in range(1, len(labels) + 1):
+        raise ValueError(
+            f"In {factor.expression}, a numeric ref is an index from 1 to {len(labels)}, and needs "
+            f"a row for every level. To select a level by its value, quote it: ref='{reference}'."
+        )
+    return labels[int(reference) - 1]
+
+
+def _fit_contrasts(
+    factor: Factor, levels: list[Any], contrasts: Contrasts, handle_unknown: str
+) -> None:
+    """`levels` has the label of each of `factor.levels`."""
     if (base := getattr(contrasts, "base", UNSET)) is not UNSET and base not in levels:
         if handle_unknown == "error" or base not in factor.unobserved_levels:
             hint = suggest_match(base, levels) or f" Its first levels are {levels[:10]}."
@@ -240,9 +277,11 @@ def _fit_contrasts(factor: Factor, contrasts: Contrasts, handle_unknown: str) ->
     factor.contrast_matrix = csr_array(contrasts.get_coding_matrix(levels, sparse=True))
 
 
-def _create_contrasts(specification: Any) -> Contrasts:
-    if specification is None or isinstance(specification, type):
-        return (specification or TreatmentContrasts)()
+def _create_contrasts(specification: Any, reference: Any) -> Contrasts:
+    if specification is None:
+        return TreatmentContrasts(reference)
+    if isinstance(specification, type):
+        return specification()
     return specification if isinstance(specification, Contrasts) else CustomContrasts(specification)
 
 

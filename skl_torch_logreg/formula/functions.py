@@ -1,14 +1,18 @@
 """The functions and constants in the namespace of a formula's expressions."""
 
 from dataclasses import dataclass
+from functools import reduce
 from typing import Any
 
 import numpy as np
+import pandas as pd
 from formulaic.transforms import TRANSFORMS, stateful_transform
 from formulaic.utils.cast import as_columns
 
 from . import splines
-from .operators import convert_boolean
+from .columns import convert_to_numeric
+from .intervals import cut_intervals
+from .operators import OPERATORS, convert_boolean
 
 
 @dataclass
@@ -18,6 +22,14 @@ class Categories:
     data: Any
     contrasts: Any = None
     levels: Any = None
+    labels: Any = None  # replace the levels in the names of the columns
+    reference: Any = None  # the label, or the one-based index, of the level to put first
+
+    def __post_init__(self) -> None:
+        """Merge nested calls, as in `relevel(factor(x), ref=2)`."""
+        if isinstance(inner := self.data, Categories):
+            overrides = {name: value for name, value in vars(self).items() if value is not None}
+            vars(self).update(vars(inner) | overrides, data=inner.data)
 
 
 def split_columns(value: Any) -> dict[Any, Any]:
@@ -26,8 +38,12 @@ def split_columns(value: Any) -> dict[Any, Any]:
     return dict(columns) if isinstance(columns, dict) else {None: columns}
 
 
-def create_factor(x: Any, levels: Any = None) -> Categories:
-    return Categories(x, levels=levels)
+def create_factor(x: Any, levels: Any = None, labels: Any = None) -> Categories:
+    return Categories(x, levels=levels, labels=labels)
+
+
+def select_values(test: Any, yes: Any, no: Any) -> Any:
+    return np.where(OPERATORS["Invert"](test), no, yes)  # the operator rejects a text `test`
 
 
 def compute_logarithm(x: Any, base: Any = None) -> Any:
@@ -52,6 +68,14 @@ _FORMULAIC_NAMES = (
 FUNCTIONS: dict[str, Any] = {name: TRANSFORMS[name] for name in _FORMULAIC_NAMES} | {
     "C": Categories,
     "factor": create_factor,
+    "as.factor": create_factor,
+    "relevel": lambda x, ref: Categories(x, reference=ref),
+    "cut": cut_intervals,
+    "ifelse": select_values,
+    "offset": lambda x: convert_to_numeric(pd.Series(x)),
+    "pmin": lambda *values: reduce(np.minimum, values),
+    "pmax": lambda *values: reduce(np.maximum, values),
+    "log1p": np.log1p,
     "bs": splines.compute_b_spline,
     "ns": splines.compute_natural_spline,
     "cr": splines.compute_regression_spline,
@@ -62,6 +86,7 @@ FUNCTIONS: dict[str, Any] = {name: TRANSFORMS[name] for name in _FORMULAIC_NAMES
     "sqrt": np.sqrt,
     "abs": np.abs,
     "c": lambda *values: list(values),
+    "Inf": np.inf,
     "TRUE": True,
     "FALSE": False,
 }
@@ -81,6 +106,7 @@ def is_elementwise(function: Any, argument_count: int) -> bool:
     """Whether `function` is known to be elementwise in all its arguments."""
     if isinstance(function, np.ufunc):
         return function.signature is None
-    if function is np.where:
+    if function is np.where or function is select_values:
         return argument_count == 3
-    return any(function is other for other in (FUNCTIONS["I"], compute_logarithm, np.clip))
+    names = "I", "log", "offset", "pmin", "pmax"
+    return function is np.clip or any(function is FUNCTIONS[name] for name in names)

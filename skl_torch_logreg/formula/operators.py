@@ -55,6 +55,12 @@ def _create_comparison(function: Callable[[Any, Any], Any]) -> Callable[[Any, An
     return compare_operands
 
 
+def _compute_membership(x: Any, values: Any) -> Any:
+    return pd.Series(x).isin(values)
+
+
+_compare_membership = _create_comparison(_compute_membership)
+
 # Keyed by the name of the operator's class in `ast`. Integer products and powers could overflow.
 OPERATORS = {
     "Add": _create_numeric_operator(operator.add),
@@ -75,4 +81,5 @@ OPERATORS = {
     "LtE": _create_comparison(operator.le),
     "Gt": _create_comparison(operator.gt),
     "GtE": _create_comparison(operator.ge),
+    "Membership": lambda x, values: _compare_membership(x, np.atleast_1d(values)),
 }

@@ -8,6 +8,7 @@ from functools import lru_cache
 from itertools import chain
 from typing import NamedTuple, NoReturn
 
+from ..problem.columns import OFFSET_PREFIX, RANDOM_INTERCEPT_PREFIX, STRATA_PREFIX
 from .syntax import TOKEN_PATTERN, format_expression, is_quoted, parse_expression, unquote_name
 
 MAX_TERM_COUNT = 100_000
@@ -20,6 +21,7 @@ _NAME_PATTERN = re.compile(r"[\w.]+")
 class Variable(NamedTuple):
     expression: str
     is_column: bool  # whether `expression` is the name of a column
+    grouping_columns: tuple[str, ...] = ()  # of a grouping term, such as `(1 | a:b)`
 
 
 Term = tuple[Variable, ...]
@@ -31,17 +33,24 @@ class ParsedFormula:
     terms: tuple[Term, ...]  # sorted by degree
     has_intercept: bool
     variables: tuple[Variable, ...]  # including those of removed terms
+    grouping_terms: dict[str, tuple[str, ...]]  # the columns of each; they are not in `terms`
 
 
 @lru_cache(64)  # a hyperparameter search fits the same formula many times
 def parse_formula(formula: str, column_names: tuple[str, ...]) -> ParsedFormula:
-    return _Parser(formula, column_names).parse()
+    """`.` excludes the grouping columns, which may follow it, so they need a second pass."""
+    parsed = _Parser(formula, column_names, set()).parse()
+    grouping_columns = set(chain.from_iterable(parsed.grouping_terms.values()))
+    return _Parser(formula, column_names, grouping_columns).parse() if grouping_columns else parsed
 
 
 class _Parser:
     """Each `_parse_*` method consumes one level of R's operator precedence."""
 
-    def __init__(self, formula: str, column_names: tuple[str, ...]) -> None:
+    def __init__(
+        self, formula: str, column_names: tuple[str, ...], grouping_columns: set[str]
+    ) -> None:
+        self._dot_columns = [name for name in column_names if name not in grouping_columns]
         self._formula = formula
         self._column_names = dict.fromkeys(column_names)
         self._matches = list(TOKEN_PATTERN.finditer(formula))
@@ -56,8 +65,17 @@ class _Parser:
         self._accept_token("~")
         terms = self._parse_sum()
         self._expect_token("")
-        sorted_terms = tuple(sorted(terms.values(), key=len))
-        return ParsedFormula(sorted_terms, self._has_intercept, tuple(self._variables))
+        for variable in chain.from_iterable(term for term in terms.values() if len(term) > 1):
+            if variable.grouping_columns or variable.expression.startswith(OFFSET_PREFIX):
+                self._raise_syntax_error(f"{variable.expression} cannot be in an interaction.")
+        groups = [term[0] for term in terms.values() if term[0].grouping_columns]
+        other_terms = (term for term in terms.values() if not term[0].grouping_columns)
+        return ParsedFormula(
+            tuple(sorted(other_terms, key=len)),
+            self._has_intercept,
+            tuple(self._variables),
+            {group.expression: group.grouping_columns for group in groups},
+        )
 
     def _parse_sum(self) -> TermSet:
         terms = self._parse_signed_operand(self._accept_token("+", "-"), {})
@@ -96,6 +114,8 @@ class _Parser:
     def _parse_nesting(self) -> TermSet:
         left = self._parse_interaction()
         while self._accept_token("%in%"):
+            if self._tokens[self._index : self._index + 2] == ["c", "("]:
+                self._raise_syntax_error("To test membership, write I(x %in% c(...)).")
             left = self._interact_terms(_merge_terms(self._parse_interaction()), left)
         return left
 
@@ -130,11 +150,11 @@ class _Parser:
 
     def _parse_operand(self) -> TermSet:
         if self._accept_token("("):
-            terms = self._parse_sum()
-            self._expect_token(")")
-            return terms
+            return self._parse_parentheses()
+        if self._tokens[self._index : self._index + 2] == ["strata", "("]:
+            return self._parse_strata()
         if self._accept_token("."):
-            return self._create_terms(Variable(name, True) for name in self._column_names)
+            return self._create_terms(Variable(name, True) for name in self._dot_columns)
         if intercept_token := self._accept_token("0", "1"):
             self._has_intercept = intercept_token == ("0" if self._is_removing else "1")
             return {}
@@ -152,6 +172,41 @@ class _Parser:
         if source == token:
             return self._create_terms([Variable(unquote_name(token), True)])
         return self._create_terms([self._parse_variable(source)])
+
+    def _parse_parentheses(self) -> TermSet:
+        start_index = self._index
+        had_intercept = self._has_intercept
+        terms = self._parse_sum()
+        if self._accept_token("|"):
+            if self._tokens[start_index : self._index] != ["1", "|"]:
+                self._raise_syntax_error("Random slopes are not supported. Write (1 | group).")
+            self._has_intercept = had_intercept
+            self._accept_token("|")  # `||` differs only for slopes
+            groups = self._parse_product().values()
+            terms = self._create_grouping_terms(RANDOM_INTERCEPT_PREFIX, ":", groups)
+        self._expect_token(")")
+        return terms
+
+    def _parse_strata(self) -> TermSet:
+        self._index += 2
+        terms = self._parse_interaction()
+        while self._accept_token(","):
+            terms |= self._parse_interaction()
+        self._expect_token(")")
+        return self._create_grouping_terms(STRATA_PREFIX, ", ", _merge_terms(terms).values())
+
+    def _create_grouping_terms(
+        self, prefix: str, separator: str, groups: Iterable[Term]
+    ) -> TermSet:
+        variables = []
+        for group in groups:
+            if not all(variable.is_column for variable in group):
+                self._raise_syntax_error("A grouping term takes columns of X, not expressions.")
+            names = tuple(variable.expression for variable in group)
+            variables.append(Variable(f"{prefix}{separator.join(names)})", False, names))
+        if not variables:
+            self._raise_numeric_term_error()
+        return self._add_terms({}, ((variable,) for variable in variables))
 
     def _parse_variable(self, source: str) -> Variable:
         try:
@@ -239,7 +294,7 @@ class _Parser:
         (term,) = terms.values()
         base = " * ".join(
             f"`{text}`" if is_column and not text.isidentifier() else text
-            for text, is_column in term
+            for text, is_column, _ in term
         )
         base = base if len(term) == 1 else f"({base})"
         raise ValueError(

@@ -17,7 +17,7 @@ from .columns import Table
 from .expressions import evaluate_expression, resolve_expression, resolve_function
 from .functions import has_fitted_parameters, is_elementwise, split_columns
 from .operators import OPERATORS
-from .syntax import format_expression, is_quoted
+from .syntax import Membership, format_expression, is_quoted
 
 _RELATIVE_TOLERANCE = 1e-12  # of a column's largest magnitude; BLAS rounding depends on the shape
 
@@ -134,7 +134,7 @@ def _is_elementwise(node: ast.AST) -> bool:
         case ast.UnaryOp(_, operand):
             return _is_elementwise(operand)
         case ast.BinOp(left, operator, right) | ast.Compare(left, [operator], [right]):
-            is_known = type(operator).__name__ in OPERATORS
+            is_known = type(operator).__name__ in OPERATORS and not isinstance(operator, Membership)
             return is_known and _is_elementwise(left) and _is_elementwise(right)
         case ast.Call(callee, [first_argument, *other_arguments], keywords):
             function = resolve_function(callee)

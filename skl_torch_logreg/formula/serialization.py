@@ -13,7 +13,7 @@ from .design import FormulaDesign
 from .factors import Factor
 from .functions import Categories
 
-_FORMAT_VERSION = 2
+_FORMAT_VERSION = 3
 # The serialized key of each `Factor` field whose name differs from its key. Keys must not change.
 _KEYS_BY_FIELD = {
     "input_columns": "inputs",
@@ -46,15 +46,18 @@ class _Format1Factor(Factor):
 
 def serialize_design(design: FormulaDesign) -> dict[str, Any]:
     is_format_1 = any(isinstance(factor, _Format1Factor) for factor in design.factors.values())
-    return {
+    state = {
         "factors": {
             expression: _rename_keys(asdict(factor), _KEYS_BY_FIELD)
             for expression, factor in design.factors.items()
         },
         "parts": design.subterms,
         "numeric": design.numeric_columns,
-        "format_version": 1 if is_format_1 else _FORMAT_VERSION,
+        "format_version": 1 if is_format_1 else 2,
     }
+    if design.grouping_terms:  # a reader of format 2 would silently omit them
+        state |= {"groups": design.grouping_terms, "format_version": 3}
+    return state
 
 
 def deserialize_design(state: dict[str, Any]) -> FormulaDesign:
@@ -68,7 +71,7 @@ def deserialize_design(state: dict[str, Any]) -> FormulaDesign:
         expression: factor_type(**_rename_keys(fields, _FIELDS_BY_KEY))
         for expression, fields in state["factors"].items()
     }
-    return FormulaDesign(factors, subterms=state["parts"], numeric_columns=state["numeric"])
+    return FormulaDesign(factors, state["parts"], state["numeric"], state.get("groups", {}))
 
 
 def _rename_keys(values: dict[str, Any], new_keys: dict[str, str]) -> dict[str, Any]:

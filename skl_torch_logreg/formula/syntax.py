@@ -15,8 +15,13 @@ TOKEN_PATTERN = re.compile(
     re.VERBOSE,
 )
 # These Python operators have the precedence of the R operators.
-_PYTHON_OPERATORS = {"^": "**", "&": " and ", "|": " or ", "!": " not "}
+_PYTHON_OPERATORS = {"^": "**", "&": " and ", "|": " or ", "!": " not ", "%in%": " @ _in_ @ "}
+_DOTTED_NAMES = ("as.factor", "include.lowest", "dig.lab")
 _ALIAS_PREFIX = "_quoted_column_"
+
+
+class Membership(ast.cmpop):
+    """R's elementwise `%in%`. Python's `in` keeps its own meaning."""
 
 
 def is_quoted(token: str) -> bool:
@@ -36,7 +41,7 @@ def parse_expression(source: str, column_names: Container[str] = ()) -> ast.expr
         is_dotted_name = token[0].isalpha() and "." in token and token in column_names
         if is_dotted_name and not source.startswith("(", match.end()):
             token = f"`{token}`"
-        if not is_quoted(token):
+        if not is_quoted(token) and token not in _DOTTED_NAMES:
             return _PYTHON_OPERATORS.get(token, token)
         alias = f"{_ALIAS_PREFIX}{len(aliases)}"
         aliases[alias] = token
@@ -46,18 +51,34 @@ def parse_expression(source: str, column_names: Container[str] = ()) -> ast.expr
     for node in ast.walk(tree):
         if isinstance(node, ast.Name):
             node.id = aliases.get(node.id, node.id)
-    return _LogicalOperatorRewriter().visit(tree)
+        elif isinstance(node, ast.keyword) and node.arg in aliases:
+            node.arg = aliases[node.arg]
+    return _OperatorRewriter().visit(tree)
 
 
 def format_expression(tree: ast.expr) -> str:
     """Return the canonical text of `tree`, which `parse_expression` parses to the same tree."""
     if any(isinstance(node, ast.Compare) for node in ast.walk(tree)):
         tree = _ComparisonParenthesizer().visit(deepcopy(tree))
-    return ast.unparse(tree)
+    return ast.unparse(tree).replace(" in \0", " %in% ")
 
 
-class _LogicalOperatorRewriter(ast.NodeTransformer):
-    """Replace `and`, `or` and `not`, which arrays do not support, by `&`, `|` and `~`."""
+class _OperatorRewriter(ast.NodeTransformer):
+    """Restore `%in%`. Replace `and`, `or` and `not`, which arrays lack, by `&`, `|` and `~`."""
+
+    def visit_BinOp(self, node: ast.BinOp) -> ast.AST:
+        self.generic_visit(node)
+        match node.left:
+            case ast.BinOp(
+                ast.BinOp(_, ast.Mult() | ast.Div()) as product, _, ast.Name("_in_")
+            ) if (
+                product.col_offset == node.col_offset  # without parentheses, `%in%` binds first
+            ):
+                product.right = ast.Compare(product.right, [Membership()], [node.right])
+                return product
+            case ast.BinOp(operand, _, ast.Name("_in_")):
+                return ast.Compare(operand, [Membership()], [node.right])
+        return node
 
     def visit_BoolOp(self, node: ast.BoolOp) -> ast.expr:
         operator = ast.BitAnd() if isinstance(node.op, ast.And) else ast.BitOr()
@@ -69,14 +90,19 @@ class _LogicalOperatorRewriter(ast.NodeTransformer):
 
 
 class _ComparisonParenthesizer(ast.NodeTransformer):
-    """Keep the parentheses of `(a & b) == c`, which are redundant in Python but not in R."""
+    """Keep the parentheses of `(a & b) == c` and `(a + b) %in% c`, which R needs."""
 
     def visit_Compare(self, node: ast.Compare) -> ast.Compare:
         self.generic_visit(node)
+        is_membership = isinstance(node.ops[0], Membership)
+        weaker_operators = ast.operator if is_membership else ast.BitAnd | ast.BitOr
         node.left, *node.comparators = (
             ast.Name(f"({ast.unparse(operand)})")
-            if isinstance(operand, ast.BinOp) and isinstance(operand.op, ast.BitAnd | ast.BitOr)
+            if isinstance(operand, ast.BinOp) and isinstance(operand.op, weaker_operators)
             else operand
             for operand in (node.left, *node.comparators)
         )
+        if is_membership:  # `format_expression` replaces the `in` before a null character
+            node.ops = [ast.In()]
+            node.comparators = [ast.Name(f"\0{ast.unparse(node.comparators[0])}")]
         return node

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from sklearn.base import BaseEstimator, TransformerMixin
 from sklearn.utils.validation import check_is_fitted
 
-from ..sklearn_private import StrOptions
+from ..sklearn_private import StrOptions, get_output_config
 from .blocks import MatrixBlock, has_low_density
 from .named_array import attach_column_names
 
@@ -24,7 +24,8 @@ class Formula(TransformerMixin, BaseEstimator):
     formula : str
         The right-hand side of a formula, such as `"race * smoke + bs(age, df=4)"`. Text and
         categorical columns are encoded as indicators. The output has no intercept column, since
-        the estimator fits the intercept.
+        the estimator fits the intercept. With `offset(x)`, `(1 | group)` or `strata(id)`, the
+        output is a pandas DataFrame, and the estimator must be the next step.
     reference : dict, default=None
         The reference level, keyed by column name. The default is the first level of a categorical
         dtype, or else the first in sorted order.
@@ -43,12 +44,13 @@ class Formula(TransformerMixin, BaseEstimator):
     levels_ : dict
         The levels of each categorical factor, with the reference first.
     sparse_output_ : bool
-        Whether `transform` returns a CSR matrix.
+        Whether `transform` returns a CSR matrix, or a DataFrame with sparse numeric columns.
     feature_names_in_ : ndarray of shape (n_features_in_,)
     n_features_in_ : int
     """
 
     __module__ = "skl_torch_logreg"  # pickles store the public import path, which is stable
+    _returns_plain_frame = False  # `convert_to_sklearn` sets it, so that scikit-learn can predict
 
     _parameter_constraints: ClassVar[dict[str, Any]] = {
         "formula": [str],
@@ -72,42 +74,48 @@ class Formula(TransformerMixin, BaseEstimator):
 
     def fit(self, X: Any, y: Any = None) -> Self:
         """Fit the levels, and the parameters of stateful functions such as `bs` and `scale`."""
-        self._fit(X)
+        self._fit(self._create_table(X))
         return self
 
     def fit_transform(self, X: Any, y: Any = None) -> Any:
         """Equivalent to `fit` followed by `transform`, but X is read once."""
-        output = self._create_output(self._fit(X))
+        table = self._create_table(X)
+        output = self._create_output(self._fit(table), table)
         # The next step rejects `prior_coef` for these, since their units have just changed.
         factors = self._design.factors.values()
         output.refitted_factors = [factor.name for factor in factors if factor.state]
         return output
 
     def transform(self, X: Any) -> Any:
-        """Return the float64 design matrix of X, which needs only the formula's columns."""
+        """Return the float64 design matrix of X, and then the labels of any grouping terms."""
         check_is_fitted(self)
-        return self._create_output(self._create_block(X))
+        table = self._create_table(X)
+        output = self._create_output(self._create_block(table), table)
+        return output.copy() if self._returns_plain_frame and self._design.needs_frame else output
 
     def get_feature_names_out(self, input_features: Any = None) -> NDArray[Any]:
         """Return the output names, such as `race[Black]:smoke` and `bs(age, df=4)[1]`."""
         check_is_fitted(self)
-        return self._design.column_names.copy()
+        return np.append(
+            self._design.column_names, np.array([*self._design.grouping_terms], object)
+        )
 
-    def _fit(self, X: Any) -> MatrixBlock:
+    def _fit(self, table: Any) -> MatrixBlock:
         self._validate_params()
-        table = self._create_table(X)
         references = {str(name): level for name, level in (self.reference or {}).items()}
         design, values = _import_submodule("design").FormulaDesign.fit(
             self.formula, table, references, self.handle_unknown
         )
-        block = design.create_block(values)
+        block = design.create_block(values, table.row_count)
         is_sparse = block.shape[1] >= _MIN_SPARSE_COLUMN_COUNT and has_low_density(block)
         self.sparse_output_ = is_sparse if self.sparse == "auto" else bool(self.sparse)
         self._design = design
         self.n_features_in_ = len(table)
         self.feature_names_in_ = np.array(list(table), dtype=object)
         terms = np.array([term for term, _ in design.subterms], dtype=object)
-        self.terms_ = terms.repeat(design.subterm_column_counts)
+        self.terms_ = np.array(
+            [*terms.repeat(design.subterm_column_counts), *design.grouping_terms], object
+        )
         self.levels_ = {
             factor.name: factor.list_levels()
             for factor in design.factors.values()
@@ -116,15 +124,25 @@ class Formula(TransformerMixin, BaseEstimator):
         return block
 
     def _create_table(self, X: Any) -> Any:
-        return _import_submodule("columns").Table(X)
+        table_type = _import_submodule("columns").Table
+        return X if isinstance(X, table_type) else table_type(X)
 
     def _create_block(self, X: Any) -> Any:
-        values = self._design.read_values(self._create_table(X), self.handle_unknown)
-        return self._design.create_block(values)
+        table = self._create_table(X)
+        values = self._design.read_values(table, self.handle_unknown)
+        return self._design.create_block(values, table.row_count)
 
-    def _create_output(self, block: MatrixBlock) -> Any:
+    def _create_output(self, block: MatrixBlock, table: Any) -> Any:
         matrix = block.tocsr() if self.sparse_output_ else block.toarray()
-        return attach_column_names(matrix, self._design.column_names)
+        if not self._design.needs_frame:
+            return attach_column_names(matrix, self._design.column_names)
+        if get_output_config("transform", self)["dense"] == "polars":
+            raise ValueError(
+                f"{self.formula!r} has an offset or a grouping term, so its output must be a "
+                "pandas DataFrame. Call set_output(transform='pandas') on the Formula."
+            )
+        frame = _import_submodule("frame").create_frame(matrix, self._design, table)
+        return attach_column_names(frame, self.get_feature_names_out())
 
     def __getstate__(self) -> dict[str, Any]:
         state = dict(super().__getstate__())

@@ -9,6 +9,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..lazy_imports import to_host
+from .frames import get_column_names
+
+# A `Formula` marks the columns that are not ordinary features by these prefixes of their names.
+RANDOM_INTERCEPT_PREFIX = "(1 | "
+STRATA_PREFIX = "strata("
+OFFSET_PREFIX = "offset("
+RESERVED_PREFIXES = RANDOM_INTERCEPT_PREFIX, STRATA_PREFIX, OFFSET_PREFIX
 
 _MAX_MAGNITUDE = 1e150  # beyond this and its reciprocal, squares exceed float64's range
 # A level or an index, as in `race[Black]:bs(age, df=4)[1]`. It ends before the next factor.
@@ -24,6 +31,22 @@ def get_formula_column_names(X: Any) -> NDArray[Any] | None:
     """Return the names that a `Formula` has attached to its output, if X is such an output."""
     names = getattr(X, "__dict__", {}).get("formula_column_names")
     return names if names is not None and X.shape[1:] == names.shape else None
+
+
+def validate_reserved_columns(X: Any, estimator_name: str) -> None:
+    """Reject a grouping column, and an offset whose name a ColumnTransformer has prefixed."""
+    for name in map(str, get_column_names(X) or ()):
+        if name.partition("__")[2].startswith(RESERVED_PREFIXES):
+            raise ValueError(
+                f"A step has renamed the column {name!r}, so it would get an ordinary coefficient. "
+                "Its Formula must directly precede the estimator."
+            )
+        if name.startswith((RANDOM_INTERCEPT_PREFIX, STRATA_PREFIX)):
+            is_strata = name.startswith(STRATA_PREFIX)
+            required = "TorchConditionalClassifier" if is_strata else "TorchMixedEffectsClassifier"
+            raise ValueError(
+                f"{estimator_name} cannot fit the grouping term {name}. Use {required}."
+            )
 
 
 @dataclass(frozen=True)

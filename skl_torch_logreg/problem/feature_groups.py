@@ -58,6 +58,8 @@ def validate_terms(argument: Any, X: Any, columns: Columns) -> None:
     """Raise if "terms" would miss the groups of a data frame that no `Formula` has named."""
     if not (isinstance(argument, str) and argument == _TERMS) or (names := columns.names) is None:
         return
+    if columns.formula_names is not None:
+        return
     hint = (
         "Pass a function from a column's name to its group, such as "
         "`lambda name: name.rpartition('_')[0] or name`, or encode the columns with Formula."

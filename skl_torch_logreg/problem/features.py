@@ -91,6 +91,8 @@ def to_matrix(X: Any, estimator_name: str | None = None) -> Matrix | NDArray[Any
     """Convert X to an array, a tensor or CSR, without checking that it is finite."""
     if is_tensor(X):
         return _convert_tensor(X.detach(), estimator_name)
+    if hasattr(type(X), "is_formula_frame"):
+        X = X.copy(deep=False)  # a plain frame, which permits the conversion
     try:
         matrix = check_array(
             X,

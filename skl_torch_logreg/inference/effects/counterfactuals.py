@@ -80,7 +80,7 @@ class FormulaCounterfactuals:
         self._design = formula._design
         self._table = formula._create_table(X)
         self._values = self._design.read_values(self._table, formula.handle_unknown)
-        self.features = to_matrix(self._design.create_block(self._values))
+        self.features = to_matrix(self._design.create_block(self._values, self._table.row_count))
 
     def find_dependent_features(self, name: str) -> DependentFeatures:
         indices, design = self._design.select_dependent_columns(name)

@@ -127,6 +127,9 @@ class Lineage:
             factor = design.factors[part[0][0]]
             if part == [(factor.expression, True)] and factor.reference_index is not None:
                 self.reference_levels[term] = factor.get_column_names(False)[factor.reference_index]
+        for term, group_columns in design.grouping_terms.items():
+            factor_keys[term] = {term}
+            sources[term] = _merge_sources(inputs[column] for column in group_columns)
         self.incomplete_factors += [
             factor for factor in design.factors.values() if factor.unobserved_levels
         ]
