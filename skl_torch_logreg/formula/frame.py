@@ -14,6 +14,7 @@ class FormulaFrame(pd.DataFrame):
     """A data frame that other transformers cannot read. Frames derived from it are plain."""
 
     _metadata: ClassVar[list[str]] = ["formula_column_names", "refitted_factors"]
+    _accessors: ClassVar[set[str]] = set()  # otherwise `dir` would read `sparse`
     is_formula_frame = True
 
     def _reject_conversion(self) -> NoReturn:

@@ -62,7 +62,7 @@ def _compute_membership(x: Any, values: Any) -> Any:
 _compare_membership = _create_comparison(_compute_membership)
 
 # Keyed by the name of the operator's class in `ast`. Integer products and powers could overflow.
-OPERATORS = {
+OPERATORS: dict[str, Callable[..., Any]] = {
     "Add": _create_numeric_operator(operator.add),
     "Sub": _create_numeric_operator(operator.sub),
     "Mult": _create_numeric_operator(operator.mul, float_kinds="biu"),

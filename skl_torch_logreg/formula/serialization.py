@@ -46,7 +46,7 @@ class _Format1Factor(Factor):
 
 def serialize_design(design: FormulaDesign) -> dict[str, Any]:
     is_format_1 = any(isinstance(factor, _Format1Factor) for factor in design.factors.values())
-    state = {
+    state: dict[str, Any] = {
         "factors": {
             expression: _rename_keys(asdict(factor), _KEYS_BY_FIELD)
             for expression, factor in design.factors.items()

@@ -53,6 +53,7 @@ def test_grouping_columns_follow_the_numeric_ones(formula, names, sparse):
     assert list(output) == transformer.get_feature_names_out().tolist() == names
     assert transformer.terms_.shape == (len(names),)
     assert transformer.terms_[-1] == names[-1]
+    assert "to_numpy" in dir(output)
     assert output.index.equals(ROWS.index)
     assert output.notna().all(axis=None)
     assert_frame_equal(pickle.loads(pickle.dumps(transformer)).transform(ROWS), output)
