@@ -49,6 +49,12 @@ def test_grid_search_agrees_with_scikit_learn_and_needs_no_matplotlib(run, monke
     assert float(ours[3]) > 94
 
 
+def test_district_effects(run):
+    output = run("district_effects")
+    assert "Standard deviation of district (60 levels): 0.4786" in output
+    assert figure("Log loss in unseen districts", output) < 0.66
+
+
 def test_breast_cancer(run):
     assert figure("Test accuracy", run("breast_cancer")) > 94
 

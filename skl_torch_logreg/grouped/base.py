@@ -21,11 +21,12 @@ from ..estimators.serialization import restore_state, serialize_state
 from ..lazy_imports import TorchDevice, to_host
 from ..objective.links import LogisticLink
 from ..objective.result import SolverResult
-from ..problem.columns import Columns
+from ..problem.columns import Columns, validate_reserved_columns
 from ..problem.dataset import LocalDataset
 from ..problem.devices import isolate_torch_modes, resolve_device
 from ..problem.fallback import run_with_cpu_fallback
 from ..problem.features import require_in_process
+from ..problem.offsets import validate_offset_sign
 from ..problem.targets import check_classes
 from ..sklearn_private import Interval, ParameterHooks
 from .table import GroupedTable, TableLayout
@@ -84,6 +85,7 @@ class GroupedEstimator(ParameterHooks, ClassifierMixin, BaseEstimator, ABC):
         X = GroupedTable.convert(require_in_process(to_host(X), type(self).__name__))
         validate_data(self, X, reset=reset, skip_check_array=True)
         if reset:
+            validate_reserved_columns(X, type(self).__name__, self._grouping_prefix)
             keys = getattr(self, self._grouping_parameter)
             self._grouping_indices = TableLayout.find_grouping_indices(
                 self._get_columns(), keys, self._grouping_parameter, self._grouping_prefix
@@ -108,6 +110,7 @@ class GroupedEstimator(ParameterHooks, ClassifierMixin, BaseEstimator, ABC):
                 f"with non-zero weight, but y has {len(dataset.classes)} class(es), and "
                 f"{class_count} with weight."
             )
+        validate_offset_sign(table.layout.columns, y, dataset.classes)
         return dataset
 
     def _get_columns(self) -> Columns:

@@ -149,7 +149,7 @@ class MixedProblem:
                 emit_warning(
                     f"The fit failed to converge within {MAX_POINT_COUNT} quadrature points and a "
                     f"standard deviation of {MAX_STD:g}. That of {name!r} has reached {std:.3g}, "
-                    "since y hardly varies within its levels.",
+                    "so its levels predict y almost perfectly.",
                     ConvergenceWarning,
                 )
 

@@ -16,11 +16,6 @@ from ..problem.features import to_matrix
 from ..problem.frames import get_column_names
 from ..problem.grouping import Grouping
 
-_CLASS_NAMES = {
-    RANDOM_INTERCEPT_PREFIX: "TorchMixedEffectsClassifier",
-    STRATA_PREFIX: "TorchConditionalClassifier",
-}
-
 
 @dataclass
 class TableLayout:
@@ -35,11 +30,6 @@ class TableLayout:
     ) -> list[int]:
         """Resolve the names or indices in `keys`, and add the columns that a `Formula` marked."""
         names = list(map(str, columns.keys))
-        for other_prefix, class_name in _CLASS_NAMES.items():
-            if other_prefix != prefix and (
-                marked := [name for name in names if name.startswith(other_prefix)]
-            ):
-                raise ValueError(f"The term {marked[0]} needs {class_name}.")
         indices = []
         for key in [] if keys is None else [keys] if np.ndim(keys) == 0 else keys:
             if isinstance(key, Integral) and -columns.count <= int(key) < columns.count:
@@ -74,7 +64,7 @@ class TableLayout:
         """Without the brackets of a formula's term."""
         return [
             name.removeprefix(RANDOM_INTERCEPT_PREFIX).removeprefix(STRATA_PREFIX)[:-1]
-            if name.startswith(tuple(_CLASS_NAMES))
+            if name.startswith((RANDOM_INTERCEPT_PREFIX, STRATA_PREFIX))
             else name
             for name in map(self.columns.get_label, self.grouping_indices)
         ]

@@ -16,10 +16,10 @@ RANDOM_INTERCEPT_PREFIX = "(1 | "
 STRATA_PREFIX = "strata("
 OFFSET_PREFIX = "offset("
 RESERVED_PREFIXES = RANDOM_INTERCEPT_PREFIX, STRATA_PREFIX, OFFSET_PREFIX
-
-RANDOM_INTERCEPT_PREFIX = "(1 | "
-STRATA_PREFIX = "strata("
-OFFSET_PREFIX = "offset("
+_CLASS_NAMES = {
+    RANDOM_INTERCEPT_PREFIX: "TorchMixedEffectsClassifier",
+    STRATA_PREFIX: "TorchConditionalClassifier",
+}
 
 _MAX_MAGNITUDE = 1e150  # beyond this and its reciprocal, squares exceed float64's range
 # A level or an index, as in `race[Black]:bs(age, df=4)[1]`. It ends before the next factor.
@@ -37,20 +37,19 @@ def get_formula_column_names(X: Any) -> NDArray[Any] | None:
     return names if names is not None and X.shape[1:] == names.shape else None
 
 
-def validate_reserved_columns(X: Any, estimator_name: str) -> None:
-    """Reject a grouping column, and an offset whose name a ColumnTransformer has prefixed."""
+def validate_reserved_columns(X: Any, estimator_name: str, allowed_prefix: str = "") -> None:
+    """Reject another class's grouping column, and a name that a ColumnTransformer prefixed."""
     for name in map(str, get_column_names(X) or ()):
         if name.partition("__")[2].startswith(RESERVED_PREFIXES):
             raise ValueError(
                 f"A step has renamed the column {name!r}, so it would get an ordinary coefficient. "
                 "Its Formula must directly precede the estimator."
             )
-        if name.startswith((RANDOM_INTERCEPT_PREFIX, STRATA_PREFIX)):
-            is_strata = name.startswith(STRATA_PREFIX)
-            required = "TorchConditionalClassifier" if is_strata else "TorchMixedEffectsClassifier"
-            raise ValueError(
-                f"{estimator_name} cannot fit the grouping term {name}. Use {required}."
-            )
+        for prefix, required in _CLASS_NAMES.items():
+            if prefix != allowed_prefix and name.startswith(prefix):
+                raise ValueError(
+                    f"{estimator_name} cannot fit the grouping term {name}. Use {required}."
+                )
 
 
 @dataclass(frozen=True)

@@ -24,8 +24,10 @@ from skl_torch_logreg import (
     Formula,
     LogisticRegression,
     LogisticRegressionCV,
+    TorchConditionalClassifier,
     TorchLogisticClassifier,
     TorchLogisticClassifierCV,
+    TorchMixedEffectsClassifier,
     TorchOrdinalClassifier,
     convert_to_sklearn,
 )
@@ -70,6 +72,8 @@ def test_loading_and_predicting_import_neither_torch_nor_numba():
             (TorchLogisticClassifierCV(alphas=2), X, y),
             (LogisticRegressionCV(alphas=2), X.tolist(), y),
             (make_pipeline(Formula("a * b + bs(c, df=4)"), LogisticRegression()), frame, y),
+            (TorchConditionalClassifier("d"), frame.round(), y == 0),
+            (TorchMixedEffectsClassifier([3]), X.round(), y == 0),
         ]
     ]
     fitted.append((LogisticRegression().partial_fit(X, y, classes=range(3)), X, y))
