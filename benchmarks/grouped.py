@@ -25,7 +25,9 @@ def create_mixed_fits(row_count, feature_count, *level_counts):
     for codes in groups.T:
         logits += 0.7 * rng.standard_normal(codes.max() + 1)[codes]
     y = rng.binomial(1, expit(logits - 0.5))
-    table = pd.concat((pd.DataFrame(groups).add_prefix("g"), pd.DataFrame(X).add_prefix("x")), axis=1)
+    table = pd.concat(
+        (pd.DataFrame(groups).add_prefix("g"), pd.DataFrame(X).add_prefix("x")), axis=1
+    )
     model = TorchMixedEffectsClassifier(list(range(len(level_counts))), quadrature_points=1)
 
     def fit_rival():

@@ -11,7 +11,7 @@ from .kernels import cache
 from .kernels.bundles import Bundle
 from .options import KernelMode, override_options
 
-_KERNEL_MODULES = "paths", "binary_gradient", "pruning", "active_set", "sparse_descent"
+_KERNEL_MODULES = "paths", "binary_gradient", "pruning", "active_set", "sparse_descent", "grouped"
 
 
 def compile_all_kernels() -> None:

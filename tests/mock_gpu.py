@@ -145,7 +145,8 @@ def _check_operands(name, tensors, kwargs):
     writes_to_host = name.endswith("_") and not name.endswith("__") and not _is_on_gpu(tensors[0])
     if writes_to_host or any(operand.ndim and not _is_on_gpu(operand) for operand in tensors):
         raise RuntimeError(f"{name} has operands on two devices.")
-    if name in _MATRIX_PRODUCTS and not tensors[0].dtype.is_floating_point:
+    dtype = tensors[0].dtype
+    if name in _MATRIX_PRODUCTS and not (dtype.is_floating_point or dtype.is_complex):
         raise RuntimeError(f"{name} is not implemented for integers on the GPU.")
 
 

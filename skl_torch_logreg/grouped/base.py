@@ -26,6 +26,7 @@ from ..problem.dataset import LocalDataset
 from ..problem.devices import isolate_torch_modes, resolve_device
 from ..problem.fallback import run_with_cpu_fallback
 from ..problem.features import require_in_process
+from ..problem.frames import get_column_names
 from ..problem.offsets import validate_offset_sign
 from ..problem.targets import check_classes
 from ..sklearn_private import Interval, ParameterHooks
@@ -83,7 +84,12 @@ class GroupedEstimator(ParameterHooks, ClassifierMixin, BaseEstimator, ABC):
 
     def _read_table(self, X: Any, reset: bool = False) -> GroupedTable:
         X = GroupedTable.convert(require_in_process(to_host(X), type(self).__name__))
-        validate_data(self, X, reset=reset, skip_check_array=True)
+        names = get_column_names(X)
+        if reset and names and set(map(type, names)) == {str} and len(set(names)) == len(names):
+            self.feature_names_in_ = np.array(names, object)  # `validate_data` is much slower
+            self.n_features_in_ = len(names)
+        else:
+            validate_data(self, X, reset=reset, skip_check_array=True)
         if reset:
             validate_reserved_columns(X, type(self).__name__, self._grouping_prefix)
             keys = getattr(self, self._grouping_parameter)
@@ -145,7 +151,7 @@ class GroupedEstimator(ParameterHooks, ClassifierMixin, BaseEstimator, ABC):
         return tags
 
     def __getstate__(self) -> dict[str, Any]:
-        return serialize_state(vars(self))
+        return serialize_state(self.__dict__)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(restore_state(state, self._get_defaults()))

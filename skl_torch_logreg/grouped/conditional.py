@@ -4,7 +4,6 @@ from ..lazy_imports import LAZY_MODULES
 
 __lazy_modules__ = LAZY_MODULES
 
-from functools import reduce
 from numbers import Integral
 from typing import Any, ClassVar, Self
 
@@ -17,7 +16,6 @@ from ..estimators.convergence import emit_warning
 from ..objective.result import SolverResult
 from ..problem.columns import STRATA_PREFIX
 from ..problem.dataset import LocalDataset
-from ..problem.grouping import Grouping
 from ..sklearn_private import fit_context
 from .base import GroupedEstimator
 from .conditional_likelihood import ConditionalLikelihood
@@ -107,14 +105,7 @@ class TorchConditionalClassifier(GroupedEstimator):
     def _create_likelihood(
         self, table: GroupedTable, dataset: LocalDataset, device: torch.device
     ) -> ConditionalLikelihood:
-        return ConditionalLikelihood(
-            torch.from_numpy(table.features).to(device),
-            None if table.offsets is None else torch.from_numpy(table.offsets).to(device),
-            reduce(Grouping.intersect, table.groupings).codes,
-            dataset.labels == 1,
-            self._fit_params["alpha"],
-            table.resolution,
-        )
+        return ConditionalLikelihood(table, dataset.labels == 1, self._fit_params["alpha"], device)
 
     def _fit_table(
         self, table: GroupedTable, dataset: LocalDataset, device: torch.device
@@ -161,7 +152,7 @@ class TorchConditionalClassifier(GroupedEstimator):
 
 def _find_best_rows(table: GroupedTable, utilities: NDArray[Any]) -> tuple[NDArray[Any], Any]:
     """Each row's stratum, and each stratum's first row of the highest utility."""
-    codes = reduce(Grouping.intersect, table.groupings).codes
+    codes = table.combine_groupings().codes
     maxima = np.full(codes.max() + 1, -np.inf)
     np.maximum.at(maxima, codes, utilities)
     candidates = np.flatnonzero(utilities == maxima[codes])

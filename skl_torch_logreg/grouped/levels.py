@@ -9,7 +9,11 @@ from numpy.typing import NDArray
 from scipy.sparse import csr_array, diags_array
 from torch import Tensor
 
+from ..kernels.grouped import GROUPED, evaluate_levels
 from ..operators.tensors import MAX_SCRATCH_ENTRIES, split_range, sum_results
+
+_SAVED_SECONDS_PER_ROW = 1.5e-7  # by the kernel, in a fit
+_OVERHEAD_ROWS = 10_000
 
 
 class Levels:
@@ -19,11 +23,29 @@ class Levels:
         self.counts = [int(column.max()) + 1 for column in codes]
         self.indices = np.stack(codes) + np.cumsum([0, *self.counts[:-1]])[:, None]
         self._indices = torch.from_numpy(self.indices).to(device).unbind()
+        saved_seconds = _SAVED_SECONDS_PER_ROW * (len(codes[0]) + _OVERHEAD_ROWS)
+        self._uses_kernel = device.type == "cpu" and GROUPED.request_or_record(saved_seconds)
+
+    def evaluate(self, effects: Tensor, fixed_logits: Tensor, weights: Tensor) -> tuple[Any, Any]:
+        """Each row's logit, probability and curvature; each level's mean count and curvature."""
+        if self._uses_kernel:
+            outputs = np.empty((3, len(weights))), np.zeros((2, len(effects)))
+            evaluate_levels(
+                self.indices, fixed_logits.numpy(), weights.numpy(), effects.numpy(), *outputs
+            )
+            return tuple([*map(torch.from_numpy, output)] for output in outputs)  # type: ignore[return-value]
+        logits = self.expand(effects).add_(fixed_logits)
+        probabilities = logits.sigmoid()
+        expected = weights * probabilities
+        curvatures = torch.addcmul(expected, expected, probabilities, value=-1)
+        return (logits, probabilities, curvatures), map(self.sum_rows, (expected, curvatures))
 
     def expand(self, effects: Tensor) -> Tensor:
         """effects @ Z.T."""
-        shape = *effects.shape[:-1], -1
-        return sum_results(effects.gather(-1, indices.expand(shape)) for indices in self._indices)
+        if effects.ndim == 1:
+            return sum_results(effects.index_select(0, indices) for indices in self._indices)
+        shape = len(effects), -1
+        return sum_results(effects.gather(1, indices.expand(shape)) for indices in self._indices)
 
     def sum_rows(self, values: Tensor) -> Tensor:
         """values @ Z."""
@@ -32,9 +54,10 @@ class Levels:
             sums.scatter_add_(-1, indices.expand_as(values), values)
         return sums
 
-    def factorize(self, curvatures: Tensor, precisions: Tensor) -> "LevelHessian":
-        hessian_type = LevelHessian if len(self.counts) == 1 else CrossedHessian
-        return hessian_type(self, curvatures, precisions)
+    def factorize(self, curvatures: Tensor, diagonal: Tensor) -> "LevelHessian":
+        if len(self.counts) == 1:
+            return LevelHessian(self, diagonal)
+        return CrossedHessian(self, diagonal, curvatures)
 
     @cached_property
     def matrix(self) -> csr_array:
@@ -45,9 +68,9 @@ class Levels:
 class LevelHessian:
     """`Z.T @ diag(curvatures) @ Z + diag(precisions)`, which for one column is diagonal."""
 
-    def __init__(self, levels: Levels, curvatures: Tensor, precisions: Tensor) -> None:
+    def __init__(self, levels: Levels, diagonal: Tensor) -> None:
         self._levels = levels
-        self._diagonal = levels.sum_rows(curvatures).add_(precisions)
+        self._diagonal = diagonal
 
     def solve(self, vectors: Tensor) -> Tensor:
         """The levels are the last axis."""
@@ -65,15 +88,15 @@ class LevelHessian:
 class CrossedHessian(LevelHessian):
     """The first column is eliminated, which leaves a dense Schur complement for the others."""
 
-    def __init__(self, levels: Levels, curvatures: Tensor, precisions: Tensor) -> None:
-        super().__init__(levels, curvatures, precisions)
+    def __init__(self, levels: Levels, diagonal: Tensor, curvatures: Tensor) -> None:
         count = levels.counts[0]
-        self._diagonal = self._diagonal[:count]
+        super().__init__(levels, diagonal[:count])
         weighted = diags_array(curvatures.numpy(force=True)) @ levels.matrix[:, count:]
         products = (levels.matrix.T @ weighted).tocsr()
         self._multipliers = diags_array(1 / self._diagonal.numpy(force=True)) @ products[:count]
-        complement = (products[count:] - products[:count].T @ self._multipliers).toarray()
-        complement = precisions[count:].diag().add_(precisions.new_tensor(complement))
+        complement = diagonal.new_tensor(products[count:].toarray())
+        complement.diagonal().copy_(diagonal[count:])
+        complement -= diagonal.new_tensor((products[:count].T @ self._multipliers).toarray())
         self._cholesky_factor = torch.linalg.cholesky(complement)
 
     def solve(self, vectors: Tensor) -> Tensor:

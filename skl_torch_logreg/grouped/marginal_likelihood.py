@@ -6,7 +6,7 @@ quadratic on that scale, and zero variance is a bound at which it has a slope.
 """
 
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -30,10 +30,10 @@ class Modes(NamedTuple):
     """The effects that maximise the integrand, and its derivatives there."""
 
     effects: Tensor
+    hessian: LevelHessian
     logits: Tensor
     probabilities: Tensor
     curvatures: Tensor
-    hessian: LevelHessian
 
 
 class Moments(NamedTuple):
@@ -58,6 +58,10 @@ class MarginalLikelihood:
     effects: Tensor  # the last modes, from which the next search starts
     point_count: int = 1
 
+    @cached_property
+    def success_counts(self) -> Tensor:
+        return self.levels.sum_rows(self.successes)
+
     def get_variances(self, params: NDArray[Any]) -> NDArray[Any]:
         return self.units * np.expm1(params[len(self.columns) :])
 
@@ -75,7 +79,7 @@ class MarginalLikelihood:
         if self.offsets is not None:
             fixed_logits += self.offsets
         modes = self._find_modes(fixed_logits, precisions)
-        effects, logits, probabilities, curvatures, hessian = modes
+        effects, hessian, logits, probabilities, curvatures = modes
         level_variances, row_variances = hessian.compute_variances()
         losses = softplus(logits, threshold=40).mul_(self.weights)
         value = losses.sum() - self.successes @ logits + (precisions * effects) @ effects / 2
@@ -104,15 +108,10 @@ class MarginalLikelihood:
         """Newton's method. A long step is shortened to its logarithm, which ensures descent."""
         levels = self.levels
         effects = self.effects
-        success_counts = levels.sum_rows(self.successes)
         for _ in range(_MAX_MODE_ITERATIONS):
-            logits = levels.expand(effects).add_(fixed_logits)
-            probabilities = logits.sigmoid()
-            expected = self.weights * probabilities
-            curvatures = torch.addcmul(expected, expected, probabilities, value=-1)
-            hessian = levels.factorize(curvatures, precisions)
-            gradient = levels.sum_rows(expected).sub_(success_counts).addcmul_(precisions, effects)
-            step = hessian.solve(gradient)
+            per_row, (expected, diagonal) = levels.evaluate(effects, fixed_logits, self.weights)
+            hessian = levels.factorize(per_row[2], diagonal.add_(precisions))
+            step = hessian.solve(expected.sub_(self.success_counts).addcmul_(precisions, effects))
             length = step.abs().max().item() * len(levels.counts)
             if length > _MAX_FULL_STEP:
                 lengths = step.abs() if len(levels.counts) == 1 else step.new_tensor(length)
@@ -120,8 +119,10 @@ class MarginalLikelihood:
             effects = effects - step
             if length < _MODE_TOLERANCE:
                 self.effects = effects
-                return Modes(effects, logits, probabilities, curvatures, hessian)
-        return Modes(effects * np.nan, logits, probabilities, curvatures, hessian)
+                break
+        else:
+            effects *= np.nan
+        return Modes(effects, hessian, *per_row)
 
     def _integrate(
         self, modes: Modes, mode_losses: Tensor, precisions: Tensor, scales: Tensor
@@ -129,7 +130,7 @@ class MarginalLikelihood:
         """Adaptive Gauss-Hermite quadrature, for one grouping column."""
         levels = self.levels
         effects = modes.effects
-        success_counts = levels.sum_rows(self.successes)
+        success_counts = self.success_counts
         sums = effects.new_zeros(4, len(effects))
         expected_sums = torch.zeros_like(mode_losses)
         rule = effects.new_tensor(_create_rule(self.point_count))[..., None]

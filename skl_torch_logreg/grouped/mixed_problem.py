@@ -111,7 +111,7 @@ class MixedProblem:
         self.start(
             scale * result.coef[0], intercept, stds, 1 if point_count == "auto" else point_count
         )
-        status = self.fit.maximize(tol, max_iter)
+        status: Status | None = self.fit.maximize(tol, max_iter)
         if result.status is Status.SEPARATED:
             status = result.status
         elif is_adaptive:

@@ -1,8 +1,8 @@
 """The conditional loss of strata that have equally many rows, and equally many cases."""
 
 import math
-from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -10,6 +10,11 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn.functional import logsigmoid
+
+from ..kernels.grouped import evaluate_strata
+from ..kernels.linalg import TILE
+from ..operators.tensors import split_range
+from ..operators.threads import run_tasks
 
 _BLOCK_ENTRIES = 2**18  # so that a block's temporaries stay in cache
 _MAX_NODE_COUNT = 40  # of `_integrate`, for a stratum of any size
@@ -24,11 +29,31 @@ class StratumBlock:
     offsets: Tensor | None  # (rows in a stratum, stratum_count)
     case_count: int
 
+    @property
+    def range_factor(self) -> float:
+        """Times the root of a column's curvature at zero, it bounds the range of the cases' sum."""
+        size = self.columns.shape[1]
+        return size * math.sqrt((size - 1) / (self.case_count * (size - self.case_count)))
+
     def multiply(self, params: Tensor) -> Tensor:
         return (params @ self.columns.flatten(1)).view(self.columns.shape[1:])
 
-    def evaluate(self, params: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """The negative log-likelihood, its gradient and its Hessian."""
+    def evaluate(self, params: NDArray[Any], uses_kernel: bool) -> tuple[Any, ...]:
+        """The negative log-likelihood, its gradient and its Hessian, on the host."""
+        if not uses_kernel or self.case_count > 1:
+            terms = self._evaluate_tensors(self.columns.new_tensor(params))
+            return tuple(term.numpy(force=True) for term in terms)
+        columns = self.columns.numpy()
+        count = len(columns)
+        logits = (
+            np.zeros(columns.shape[1:]) if self.offsets is None else self.offsets.numpy().copy()
+        )
+        gradient = np.zeros(count)
+        hessian = np.zeros((-(-count // TILE) * TILE,) * 2)
+        loss = evaluate_strata(columns, logits, params, gradient, hessian)
+        return loss, gradient, hessian[:count, :count]
+
+    def _evaluate_tensors(self, params: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         logits = self.multiply(params)
         if self.offsets is not None:
             logits += self.offsets
@@ -89,23 +114,33 @@ def _center_case_count(logits: Tensor, case_count: int) -> Tensor:
 
 
 def create_blocks(
-    columns: Tensor, offsets: Tensor | None, strata: NDArray[Any], is_case: NDArray[Any]
-) -> Iterator[StratumBlock]:
-    """`columns` is the transpose of X. A stratum without a case or a control has no information."""
-    order = (2 * strata.astype(np.int64) + ~is_case).argsort(kind="stable")
+    features: NDArray[Any],
+    offsets: NDArray[Any] | None,
+    strata: NDArray[Any],
+    is_case: NDArray[Any],
+    device: torch.device,
+) -> list[StratumBlock]:
+    """`features` is the transpose of X. A stratum with one class has no information."""
+    order = (2 * strata + ~is_case).argsort(kind="stable")
     sizes = np.bincount(strata)
     case_counts = np.bincount(strata[is_case], minlength=len(sizes))
     starts = sizes.cumsum() - sizes
     keys = sizes * len(strata) + case_counts
+
+    def create_block(positions: NDArray[Any], size: int, case_count: int) -> StratumBlock:
+        indices = order[positions + np.arange(size)[:, None]]
+        is_by_column = features.flags.c_contiguous
+        values = features.take(indices, 1) if is_by_column else features[:, indices].copy()
+        values -= values[:, :1].copy()
+        columns = torch.from_numpy(values).to(device)
+        block_offsets = None if offsets is None else torch.from_numpy(offsets[indices]).to(device)
+        return StratumBlock(columns, block_offsets, case_count)
+
+    tasks = []
     for key in np.unique(keys[(case_counts > 0) & (case_counts < sizes)]).tolist():
         size, case_count = divmod(key, len(strata))
-        width = max(len(columns), 1 if case_count == 1 else 2 * min(size, _MAX_NODE_COUNT))
-        selected_starts = starts[keys == key]
-        block_size = max(_BLOCK_ENTRIES // (size * width), 1)
-        for first in range(0, len(selected_starts), block_size):
-            positions = selected_starts[first : first + block_size] + np.arange(size)[:, None]
-            indices = torch.from_numpy(order[positions]).to(columns.device)
-            block = columns.gather(1, indices.view(1, -1).expand(len(columns), -1))
-            block = block.view(len(columns), *indices.shape)
-            block -= block[:, :1].clone()
-            yield StratumBlock(block, None if offsets is None else offsets[indices], case_count)
+        width = max(len(features), 1 if case_count == 1 else 2 * min(size, _MAX_NODE_COUNT))
+        positions = starts[keys == key]
+        for part in split_range(len(positions), _BLOCK_ENTRIES // (size * width)):
+            tasks.append(partial(create_block, positions[part], size, case_count))
+    return run_tasks(tasks, torch.get_num_threads() if device.type == "cpu" else 1)

@@ -1,7 +1,7 @@
 """Splitting X into its features, its offsets and its grouping columns."""
 
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, reduce
 from numbers import Integral
 from typing import Any, Self
 
@@ -15,6 +15,12 @@ from ..problem.columns import OFFSET_PREFIX, RANDOM_INTERCEPT_PREFIX, STRATA_PRE
 from ..problem.features import to_matrix
 from ..problem.frames import get_column_names
 from ..problem.grouping import Grouping
+
+_MIN_VIEW_ENTRIES = 200_000
+
+
+def _get_column(X: Any, names: list[Any] | None, index: int) -> NDArray[Any]:
+    return X[:, index] if names is None else X[names[index]].to_numpy()
 
 
 @dataclass
@@ -78,12 +84,16 @@ class TableLayout:
     def read_features(self, X: Any) -> tuple[NDArray[Any], float]:
         """The features' transpose in float64, and the relative resolution of the coarsest."""
         names = get_column_names(X)
+        if hasattr(X, "iloc") and X.size > _MIN_VIEW_ENTRIES:  # pandas may share its memory
+            selected = X.drop(columns=X.columns[self.grouping_indices])
+            if set(selected.dtypes) == {np.dtype(float)}:
+                return selected.to_numpy().T, np.finfo(float).eps
         features = np.empty((len(self.feature_indices), X.shape[0]))
         resolution = np.finfo(float).eps
         for row, index in zip(features, self.feature_indices, strict=True):
-            values = X[:, index] if names is None else np.asarray(X[names[index]])
+            values = _get_column(X, names, index)
             if values.dtype.kind not in "biuf":
-                values = to_matrix(_safe_indexing(X, [index], axis=1))[:, 0]
+                values = np.ravel(to_matrix(_safe_indexing(X, [index], axis=1)))
             if values.dtype.kind == "f":
                 resolution = max(resolution, np.finfo(values.dtype).eps)
             row[:] = values
@@ -117,7 +127,7 @@ class GroupedTable:
         names = get_column_names(X)
         groupings = [
             Grouping.read(
-                X[:, index] if names is None else X[names[index]],
+                _get_column(X, names, index),
                 f"The grouping column {layout.columns.keys[index]!r}",
                 X.shape[0],
             )
@@ -131,6 +141,9 @@ class GroupedTable:
         indices = np.array(self.layout.feature_indices, int)[~self.layout.is_offset]
         names = [self.layout.columns.get_label(index) for index in indices]
         return Columns(len(names), np.array(names, object))
+
+    def combine_groupings(self) -> Grouping:
+        return reduce(Grouping.intersect, self.groupings)
 
     def validate_finite(self) -> None:
         if not np.isfinite(self.features.sum()):

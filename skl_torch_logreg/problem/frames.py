@@ -12,7 +12,8 @@ def get_column_names(X: Any) -> list[Any] | None:
     """The column labels of a data frame, or None for any other X."""
     if not hasattr(X, "columns"):
         return None
-    return list(X.column_names if _is_pyarrow(X) else X.columns)
+    names = X.column_names if _is_pyarrow(X) else X.columns
+    return names.tolist() if hasattr(names, "tolist") else list(names)  # pandas iterates slowly
 
 
 def get_arrow_array(column: Any) -> Any:

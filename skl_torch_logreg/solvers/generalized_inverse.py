@@ -10,6 +10,10 @@ from scipy.sparse import csr_array
 
 from .factorization import MIN_PIVOT, compute_pivoted_cholesky
 
+# For a small, well-conditioned matrix, pivoting and scaling cost far more than the factorisation.
+_MAX_UNPIVOTED_SIZE = 100
+_SAFE_PIVOT = 1e-3
+
 
 class GeneralizedInverse:
     """A generalised inverse, `root @ root.T`, from a Cholesky factorisation with pivoting.
@@ -21,6 +25,13 @@ class GeneralizedInverse:
     def __init__(self, matrix: NDArray[Any], is_free: NDArray[Any]) -> None:
         self.diagonal = matrix.diagonal().copy()
         self._has_zero_diagonal = is_free & ~(self.diagonal > 0)
+        if 0 < len(matrix) <= _MAX_UNPIVOTED_SIZE and is_free.all():
+            factor, info = lapack.dpotrf(matrix)
+            if not info and (factor.diagonal() ** 2 > _SAFE_PIVOT * self.diagonal).all():
+                self.rank = len(matrix)
+                self.root = lapack.dtrtri(factor)[0]
+                self._null_basis = self.root[:, :0]
+                return
         used_indices = np.flatnonzero(is_free & ~self._has_zero_diagonal)
         scale = self.diagonal[used_indices] ** -0.5  # makes the pivots invariant to column scaling
         scaled = matrix[np.ix_(used_indices, used_indices)]

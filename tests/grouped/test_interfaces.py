@@ -101,6 +101,16 @@ def test_collinear_columns_are_not_identified(estimator_type, dtype):
     assert coef[2] == pytest.approx(0.3 * coef[0], 1e-3)
 
 
+def test_large_frame_gives_the_model_of_an_array(estimator_type):
+    table, y = simulate_groups([4] * 6000, coef=np.linspace(-1, 1, 9))
+    table = table[["group", *table.columns[:-1]]]
+    original = table.copy()
+    model = estimator_type(["group"], tol=1e-2).fit(table, y)
+    assert_allclose(model.coef_, estimator_type([0], tol=1e-2).fit(table.to_numpy(), y).coef_, 1e-6)
+    assert table.equals(original)
+
+
+@pytest.mark.usefixtures("executor")
 def test_offset_shifts_its_coefficient(estimator_type):
     models = [
         make_pipeline(Formula(f"{terms} + {get_term(estimator_type)}"), estimator_type()).fit(X, Y)
@@ -114,7 +124,10 @@ def test_search_over_pipelines(estimator_type):
     scaler = make_column_transformer((StandardScaler(), ["x0", "x1"]), remainder="passthrough")
     formula = Formula(f"scale(x0) + scale(x1) + {get_term(estimator_type)}")
     scores = []
-    for model in make_pipeline(scaler, estimator_type([2])), make_pipeline(formula, estimator_type()):
+    for model in (
+        make_pipeline(scaler, estimator_type([2])),
+        make_pipeline(formula, estimator_type()),
+    ):
         grid = {f"{model.steps[-1][0]}__alpha": [1e4, 0]}
         search = GridSearchCV(model, grid, cv=GroupKFold(3), scoring="roc_auc", error_score="raise")
         scores.append(search.fit(X, Y, groups=X["group"]).cv_results_["mean_test_score"])

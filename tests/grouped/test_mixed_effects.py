@@ -57,7 +57,13 @@ R_RESULTS = {
         *([2.164794], -797.648756),
     ),
     "crossed": (
-        *(("lme4", "VerbAgg"), "I(Anger / 10) + Gender + (1 | item) + (1 | id)", "r2", "auto", 1e-4),
+        *(
+            ("lme4", "VerbAgg"),
+            "I(Anger / 10) + Gender + (1 | item) + (1 | id)",
+            "r2",
+            "auto",
+            1e-4,
+        ),
         *([-1.3863476, 0.5746084, 0.3206023], [0.4195902, 0.1684847, 0.1920480]),
         *([1.1293860, 1.3407266], -4094.56133),
     ),
@@ -102,6 +108,7 @@ def test_counts_and_profile_interval_agree_with_r():
     assert "0.6423 (0.3461 to 1.1000)" in summary.to_latex()
 
 
+@pytest.mark.usefixtures("executor")
 def test_offset_without_features_agrees_with_r():
     """cbind(incidence, size - incidence) ~ offset(log(size)) + (1 | herd), with nAGQ=3."""
     summary = summarize_herds("offset(log(size)) + (1 | herd)", quadrature_points=3)
@@ -137,6 +144,7 @@ def test_default_is_the_maximum_of_the_integral(std, alpha, fit_intercept):
     assert_allclose(compute_gradient(compute_log_likelihood, params), expected_gradient, atol=5e-3)
 
 
+@pytest.mark.usefixtures("executor")
 def test_three_columns_maximize_laplace_approximation():
     X, y = simulate_groups([12] * 30)
     X = X.assign(band=(X["x0"] * 2).round(), parent=X["group"] // 4).drop(columns="x0")

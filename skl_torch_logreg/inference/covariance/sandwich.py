@@ -11,7 +11,8 @@ from ...objective.layout import Layout
 from ...operators.design import Design
 from ...operators.sparse import SparseDesign
 from ...operators.tensors import MAX_SCRATCH_ENTRIES, split_range
-from .sampling_design import Grouping, SamplingDesign
+from ...problem.grouping import Grouping
+from .sampling_design import SamplingDesign
 
 
 class RowGradients:
