@@ -117,8 +117,7 @@ class TorchConditionalClassifier(GroupedEstimator):
         result = likelihood.maximize(self.tol, self.max_iter)
         self.log_likelihood_ = likelihood.compute_log_likelihood()
         self.optimality_gap_ = float(result.gap)
-        shapes = [(block.case_count, *block.columns.shape[1:]) for block in likelihood.blocks]
-        excess = sum((2 * case_count - size) * count for case_count, size, count in shapes)
+        excess = sum((2 * b.case_counts - b.columns.shape[1]).sum() for b in likelihood.blocks)
         self.chosen_class_ = self.classes_[0 if excess > 0 else 1]
         return result
 

@@ -52,13 +52,13 @@ class ConditionalLikelihood:
             self.blocks = [replace(b, columns=self.basis.transform(b.columns)) for b in self.blocks]
             self._ridge = alpha * self.basis.matrix.T @ self.basis.matrix
             self.start = self._evaluate_without_offsets()
-        range_factor = max((block.range_factor for block in self.blocks), default=0.0)
+        range_factor = max((block.compute_range_factor() for block in self.blocks), default=0.0)
         self._ranges = range_factor * np.sqrt(self.start.state.diagonal())
         if table.offsets is not None:
             self.start = self.evaluate(self.start.params)
 
     def _evaluate_without_offsets(self) -> Point:
-        blocks = [StratumBlock(block.columns, None, block.case_count) for block in self.blocks]
+        blocks = [StratumBlock(block.columns, None, block.case_counts) for block in self.blocks]
         return self.evaluate(np.zeros(len(self._ridge)), blocks)
 
     def evaluate(self, params: NDArray[Any], blocks: list[StratumBlock] | None = None) -> Point:
@@ -116,8 +116,11 @@ class ConditionalLikelihood:
         direction = np.where(effects > _MIN_EFFECT_FRACTION * effects.max(), direction, 0.0)
         vector = torch.from_numpy(direction).to(self._device)
         for block in self.blocks:
-            cases, controls = block.multiply(vector).tensor_split([block.case_count])
+            logits, is_case = block.multiply(vector), block.get_case_mask()
+            margins = logits.where(is_case, np.inf).amin(0) - logits.where(~is_case, -np.inf).amax(
+                0
+            )
             scales = replace(block, columns=block.columns.abs()).multiply(vector.abs()).amax(0)
-            if (cases.amin(0) - controls.amax(0) < -_MARGIN_TOLERANCE * scales).any():
+            if (margins < -_MARGIN_TOLERANCE * scales).any():
                 return ()
         return tuple(np.flatnonzero(self.basis.matrix @ direction).tolist())

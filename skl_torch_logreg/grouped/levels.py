@@ -60,9 +60,11 @@ class Levels:
         return CrossedHessian(self, diagonal, curvatures)
 
     @cached_property
-    def matrix(self) -> csr_array:
+    def matrices(self) -> tuple[csr_array, csr_array]:
+        """Z.T, and the part of Z that is not for the first grouping column."""
         indptr = np.arange(0, self.indices.size + 1, len(self.indices))
-        return csr_array((np.ones(self.indices.size), self.indices.T.ravel(), indptr))
+        matrix = csr_array((np.ones(self.indices.size), self.indices.T.ravel(), indptr))
+        return matrix.T.tocsr(), matrix[:, self.counts[0] :]
 
 
 class LevelHessian:
@@ -91,8 +93,8 @@ class CrossedHessian(LevelHessian):
     def __init__(self, levels: Levels, diagonal: Tensor, curvatures: Tensor) -> None:
         count = levels.counts[0]
         super().__init__(levels, diagonal[:count])
-        weighted = diags_array(curvatures.numpy(force=True)) @ levels.matrix[:, count:]
-        products = (levels.matrix.T @ weighted).tocsr()
+        transpose, others = levels.matrices
+        products = transpose @ (diags_array(curvatures.numpy(force=True)) @ others)
         self._multipliers = diags_array(1 / self._diagonal.numpy(force=True)) @ products[:count]
         complement = diagonal.new_tensor(products[count:].toarray())
         complement.diagonal().copy_(diagonal[count:])

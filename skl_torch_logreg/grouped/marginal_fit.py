@@ -18,10 +18,12 @@ from .marginal_likelihood import MarginalLikelihood
 MAX_STD = 50.0
 MAX_POINT_COUNT = 257
 _MIN_VARIANCE_PARAMETER = 1e-8  # it stands for a variance of zero
-_MAX_VARIANCE_STEP = 2.0
+_MAX_STEP = 2.0  # in a variance parameter, and in the mean logit relative to its deviation
 _REFRESH_DECREASE_FRACTION = 1e-2  # of the objective, in a step that outdates the Hessian
 _FIRST_POINT_COUNT = 5
 _QUADRATURE_TOL_FACTOR = 10
+_PROFILE_TOL = 1e-2
+_MAX_PROFILE_ITERATIONS = 30
 _DIFFERENCE_STEP = 1e-2  # in standard errors
 
 
@@ -95,8 +97,7 @@ class MarginalFit:
                     return Status.CONVERGED
             if iteration == max_iter:
                 break
-            direction = -inverse.solve(point.gradient)
-            direction /= max(abs(direction[self._coef_count :]).max() / _MAX_VARIANCE_STEP, 1)
+            direction = self._limit_step(-inverse.solve(point.gradient))
             if (next_point := search_line(self._evaluate, point, direction)) is None:
                 return Status.STALLED
             self.point = next_point
@@ -106,6 +107,16 @@ class MarginalFit:
             else:
                 self._update_hessian(point)
         return Status.RUNNING
+
+    def _limit_step(self, step: NDArray[Any]) -> NDArray[Any]:
+        """Far from the current logits, the modes would take many iterations to find."""
+        coef_step, variance_step = np.split(step, [self._coef_count])
+        logits = self.likelihood.columns.new_tensor(coef_step) @ self.likelihood.columns
+        max_change = _MAX_STEP * math.sqrt(
+            1 + self.likelihood.get_variances(self.point.params).sum()
+        )
+        ratios = logits.abs().mean().item() / max_change, abs(variance_step).max() / _MAX_STEP
+        return step / max(*ratios, 1)
 
     def _update_hessian(self, previous: Point) -> None:
         step = self.point.params - previous.params
@@ -156,7 +167,7 @@ class MarginalFit:
             self.point = self._evaluate(
                 optimum.params + (value - optimum.params[index]) * direction
             )
-            self.maximize(1e-3, 100)
+            self.maximize(_PROFILE_TOL, _MAX_PROFILE_ITERATIONS)
             deviance = 2 * max(self.point.value - optimum.value, 0)
             self.point, self._hessian, self._bounds = optimum, hessian, bounds
             return math.sqrt(deviance) - quantile

@@ -114,7 +114,7 @@ class MarginalLikelihood:
             step = hessian.solve(expected.sub_(self.success_counts).addcmul_(precisions, effects))
             length = step.abs().max().item() * len(levels.counts)
             if length > _MAX_FULL_STEP:
-                lengths = step.abs() if len(levels.counts) == 1 else step.new_tensor(length)
+                lengths = step.abs() if len(levels.counts) == 1 else levels.expand(step).abs().max()
                 step *= (lengths.log1p().clamp_min(_MAX_FULL_STEP) / lengths).clamp_max(1)
             effects = effects - step
             if length < _MODE_TOLERANCE:
