@@ -117,9 +117,8 @@ class ConditionalLikelihood:
         vector = torch.from_numpy(direction).to(self._device)
         for block in self.blocks:
             logits, is_case = block.multiply(vector), block.get_case_mask()
-            margins = logits.where(is_case, np.inf).amin(0) - logits.where(~is_case, -np.inf).amax(
-                0
-            )
+            margins = logits.where(is_case, np.inf).amin(0)
+            margins -= logits.where(~is_case, -np.inf).amax(0)
             scales = replace(block, columns=block.columns.abs()).multiply(vector.abs()).amax(0)
             if (margins < -_MARGIN_TOLERANCE * scales).any():
                 return ()

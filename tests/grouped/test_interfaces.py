@@ -2,6 +2,7 @@
 
 import pickle
 from contextlib import nullcontext
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -151,6 +152,15 @@ def test_pickles_have_a_format_and_the_same_results(estimator_type):
     assert loaded_summary.estimate_contrast(X, X[:1]).equals(summary.estimate_contrast(X, X[:1]))
     with pytest.raises(ValueError, match="saved in format 99"):
         clone(model).__setstate__(model.__getstate__() | {"_format_version": 99})
+
+
+@pytest.mark.parametrize("name", ["mixed_effects", "conditional"])
+def test_format_5_pickles_give_their_saved_results(name):
+    """Each file has a Pipeline with a formula, its summary, X, and their outputs when saved."""
+    path = Path(__file__).parents[1] / "saved" / f"format5_{name}.pickle"
+    model, summary, columns, probabilities, text = pickle.loads(path.read_bytes())
+    assert_allclose(model.predict_proba(pd.DataFrame(columns)), probabilities, rtol=1e-12)
+    assert str(summary) == text
 
 
 @pytest.mark.parametrize("gpu", [pytest.param("real", marks=pytest.mark.cuda), "mock"])
