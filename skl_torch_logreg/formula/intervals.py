@@ -24,8 +24,11 @@ def cut_intervals(
     column = convert_to_numeric(pd.Series(x, name=getattr(x, "name", "x")))
     if not _state:
         _state["breaks"] = _fit_breaks(column, np.hstack([breaks]).ravel().astype(float))
+    is_count = np.size(breaks) == 1
     breaks = _state["breaks"]
     codes = np.searchsorted(breaks, column, "left" if right else "right") - 1
+    if is_count:  # the outer breaks are only the range of the training rows
+        codes = codes.clip(0, len(breaks) - 2)
     if include_lowest:
         codes[column == breaks[0 if right else -1]] = 0 if right else len(breaks) - 2
     is_outside = (codes < 0) | (codes > len(breaks) - 2)

@@ -56,6 +56,11 @@ def test_cut_adds_digits_until_the_breaks_differ():
     assert [*formula.levels_.values()] == [["(0,4000]", "(4001,5e+04]"]]
 
 
+def test_cut_by_count_extends_its_outer_intervals_to_new_rows():
+    formula = Formula("cut(x, 3, labels=FALSE)").fit(ROWS)
+    assert_array_equal(formula.transform(pd.DataFrame({"x": [-50, 15, 99]})), [[1], [2], [3]])
+
+
 # as.numeric(expression)
 @pytest.mark.parametrize(
     ("expression", "expected"),
