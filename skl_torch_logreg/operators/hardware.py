@@ -14,7 +14,8 @@ from torch import Tensor
 TRANSFER_BYTES_PER_NANOSECOND = 7.0  # per nanosecond, from the host to a GPU
 _BYTES_PER_SCRATCH_ENTRY = 128  # eight float64 temporaries per block, in half the free memory
 _MAX_MEASURED_BYTES = 2**27  # larger than a GPU's cache
-_MAX_MEASURED_DIMENSION = 1024
+# A faster dtype needs a larger product, or else its launch takes longer than its arithmetic.
+_MAX_MEASURED_DIMENSIONS = {torch.float64: 1024, torch.float32: 2048, torch.bfloat16: 4096}
 
 # torch loads its CUDA linear algebra on first use, and fails if two threads do that at once.
 _CUDA_INITIALIZATION_LOCK = threading.Lock()
@@ -51,9 +52,9 @@ def measure_throughput(device: torch.device) -> Throughput:
         vector = torch.ones(byte_count // 4 + 1, dtype=torch.float32, device=device)
         rates = [_measure_rate(Tensor.sum, vector, vector.nbytes)]
         del vector
-        dimension = min(_MAX_MEASURED_DIMENSION, math.isqrt(byte_count // 8) + 1)
         has_tensor_cores = torch.cuda.get_device_capability(device) >= (8, 0)
-        for dtype in (torch.float64, torch.float32, torch.bfloat16)[: 3 if has_tensor_cores else 2]:
+        for dtype in list(_MAX_MEASURED_DIMENSIONS)[: 3 if has_tensor_cores else 2]:
+            dimension = min(_MAX_MEASURED_DIMENSIONS[dtype], math.isqrt(byte_count // 8) + 1)
             matrix = torch.ones((dimension, dimension), dtype=dtype, device=device)
             rates.append(_measure_rate(matrix.matmul, matrix, 2 * dimension**3))
     return Throughput(*rates)
