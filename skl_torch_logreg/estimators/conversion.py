@@ -19,7 +19,7 @@ from sklearn.multioutput import ClassifierChain
 from sklearn.preprocessing import LabelBinarizer
 from sklearn.utils.validation import check_is_fitted
 
-from ..problem.offsets import find_offsets
+from ..problem.offsets import find_offset_names
 from ..problem.spec import is_unset, resolve_penalty
 from ..sklearn_private import copy_metadata_requests
 from .inputs import PER_FEATURE_PARAMETERS
@@ -139,7 +139,7 @@ def _find_unsupported_options(classifier: Any) -> list[str]:
     is_fitted = classifier.__sklearn_is_fitted__()
     params = vars(classifier) | classifier._get_fit_params()
     options = [name for name in PER_FEATURE_PARAMETERS if params.get(name) is not None]
-    options += find_offsets(classifier._get_columns()) if is_fitted else []
+    options += find_offset_names(classifier._get_columns()) if is_fitted else []
     options += ["prior_classes"] if params.get("prior_classes") is not None else []
     options += [name for name in ("firth", "validation_fraction", "callbacks") if params.get(name)]
     values = _UNSUPPORTED_VALUES + (() if is_fitted else _UNSUPPORTED_TEMPLATE_VALUES)

@@ -17,7 +17,7 @@ from ..problem.dispatch import select_batch_device
 from ..problem.fallback import DeviceError, run_with_cpu_fallback
 from ..problem.features import require_in_process, warn_if_requires_grad
 from ..problem.memory import require_model_memory
-from ..problem.offsets import find_offsets
+from ..problem.offsets import find_offset_names
 from ..problem.path_groups import PathGroup, group_paths
 from ..problem.prior import validate_prior_sign
 from ..problem.problem_set import ProblemSet
@@ -123,7 +123,11 @@ class _GroupFitter:
         first = prototypes[0]
         has_proportions = first._has_proportions()
         is_plain = not isinstance(group.stack.y, ProblemAxis) and first.class_weight is None
-        if first.firth or (has_proportions and not is_plain) or find_offsets(first._get_columns()):
+        if (
+            first.firth
+            or (has_proportions and not is_plain)
+            or find_offset_names(first._get_columns())
+        ):
             return  # only `fit` validates or reads these
         for offset, chunk in group.stack.iterate_chunks():
             for indices, classes, batch in read_batches(chunk, has_proportions, first.class_weight):

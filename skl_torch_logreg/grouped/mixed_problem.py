@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from scipy.special import gammaln, logit
+from scipy.special import logit
 from sklearn.exceptions import ConvergenceWarning
 from torch import Tensor
 
@@ -20,6 +20,7 @@ from ..problem.problem_set import ProblemSet
 from ..problem.solve import solve
 from ..problem.solve_options import SolveOptions
 from ..problem.spec import ModelSpecification
+from ..problem.targets import compute_log_multinomial_coefficient
 from .levels import Levels
 from .marginal_fit import MAX_POINT_COUNT, MAX_STD, MarginalFit
 from .table import GroupedTable
@@ -176,10 +177,9 @@ class MixedProblem:
 def _sum_log_binomial_coefficients(trials: NDArray[Any], proportions: Any) -> float:
     if proportions is None:
         return 0.0
-    counts = trials[:, None] * proportions
-    if not np.allclose(counts, counts.round(), rtol=1e-6, atol=1e-3):
+    if (total := compute_log_multinomial_coefficient(trials, proportions, rtol=1e-6)) is None:
         raise ValueError(
             "Random intercepts need whole numbers of successes and failures. Pass successes / "
             "trials as y, without rounding, and the trials as sample_weight."
         )
-    return float(gammaln(trials + 1).sum() - gammaln(counts.round() + 1).sum())
+    return total

@@ -41,5 +41,11 @@ def get_categorical_type(values: Any) -> CategoricalType | None:
     return CategoricalType(list(dtype.categories), getattr(dtype, "ordered", True))
 
 
+def select_levels(y: Any, labels: list[Any]) -> list[Any]:
+    """The levels of a categorical y that are in `labels`, in its order. Any other y has none."""
+    levels = y_type.levels if (y_type := get_categorical_type(y)) else []
+    return [level for level in levels if level in labels]
+
+
 def _is_pyarrow(value: Any) -> bool:
     return type(value).__module__.startswith("pyarrow.")

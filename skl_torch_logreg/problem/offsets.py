@@ -7,11 +7,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .columns import OFFSET_PREFIX, Columns
-from .frames import get_categorical_type
+from .frames import select_levels
 from .spec import ModelSpecification
 
 
-def find_offsets(columns: Columns) -> list[str]:
+def find_offset_names(columns: Columns) -> list[str]:
     names = () if columns.known_names is None else columns.known_names
     return [name for name in names if name.startswith(OFFSET_PREFIX)]
 
@@ -20,7 +20,7 @@ def add_offsets(
     spec: ModelSpecification, columns: Columns, is_multinomial: bool
 ) -> ModelSpecification:
     """Override the bounds and the penalty factor of each offset."""
-    if not (offsets := find_offsets(columns)):
+    if not (offsets := find_offset_names(columns)):
         return spec
     if is_multinomial or spec.firth:
         model = "A multinomial model" if is_multinomial else "firth=True"
@@ -35,11 +35,8 @@ def add_offsets(
 def validate_offset_sign(columns: Columns, y: Any, classes: NDArray[Any]) -> None:
     """`coef_` models the second of two sorted `classes`, but R models the second level of y."""
     labels = classes.tolist()
-    levels = y_type.levels if (y_type := get_categorical_type(y)) else []
-    is_reversed = (
-        len(labels) == 2 and [label for label in levels if label in labels] == labels[::-1]
-    )
-    if is_reversed and (offsets := find_offsets(columns)):
+    is_reversed = len(labels) == 2 and select_levels(y, labels) == labels[::-1]
+    if is_reversed and (offsets := find_offset_names(columns)):
         raise ValueError(
             f"The sign of {offsets} is ambiguous: coef_ is the log-odds of {labels[1]!r}, but the "
             f"categorical y has that as its first level. Pass y == {labels[0]!r} as the target."

@@ -10,7 +10,7 @@ from scipy.sparse import issparse
 
 from ..lazy_imports import to_host
 from .columns import Columns
-from .frames import get_categorical_type, get_column_names
+from .frames import get_column_names, select_levels
 from .spec import ModelSpecification
 
 _MAX_MAGNITUDE = 1e38  # float32 can hold it
@@ -75,8 +75,7 @@ def validate_prior_sign(argument: Any, y: Any, classes: NDArray[Any]) -> None:
     if argument is None or len(labels) != 2:
         return
     reference = getattr(argument, "attrs", {}).get("reference")
-    levels = y_type.levels if (y_type := get_categorical_type(y)) else []
-    categories = [label for label in levels if label in labels]
+    categories = select_levels(y, labels)
     if reference is None and categories and np.ndim(to_host(argument)) < 2:
         reference = categories[0]
     if reference == labels[1]:

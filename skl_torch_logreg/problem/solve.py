@@ -118,7 +118,7 @@ class _PathSolver:
                 if solutions.batch is not None and solutions.batch.has_ties[key]:
                     problem = training_set.with_penalty(alpha, self.spec.l1_ratio)
                     result = solutions.get_batch_result(*key)
-                    solutions.torch_results[key] = problem.select_least_norm_result(result)
+                    solutions.torch_results[key] = problem.select_minimum_norm_result(result)
                 continue
             if self._is_kernel_ready:
                 return
@@ -127,7 +127,7 @@ class _PathSolver:
             trainer = self._create_trainer(problem, *key)
             result = options.train(trainer) if options.train else trainer.run(options.max_iter)
             if index % solutions.problems.tie_stride == 0:
-                result = problem.select_least_norm_result(result)
+                result = problem.select_minimum_norm_result(result)
             solutions.torch_results[key] = result
             options.on_progress(1)
             self._record_fit_time(time.perf_counter() - start_time)

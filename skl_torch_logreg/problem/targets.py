@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 from scipy.sparse import csr_array, issparse
+from scipy.special import gammaln
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import assert_all_finite, check_array, column_or_1d
 
@@ -79,6 +80,16 @@ def _is_bfloat16(values: NDArray[Any]) -> NDArray[Any]:
     """Whether each value has at most 8 significant bits, which widening its dtype preserves."""
     is_representable: NDArray[Any] = np.frexp(values)[0] % (_BFLOAT16_EPSILON / 2) == 0
     return is_representable
+
+
+def compute_log_multinomial_coefficient(
+    trials: NDArray[Any], proportions: NDArray[Any], rtol: float = 0.0
+) -> float | None:
+    """The sum over the rows, or None unless each `trials * proportions` is about an integer."""
+    counts = trials[:, None] * proportions
+    if not np.allclose(counts, counts.round(), rtol=rtol, atol=1e-3):
+        return None
+    return float(gammaln(trials + 1).sum() - gammaln(counts.round() + 1).sum())
 
 
 def read_indicators(y: Any, row_count: int) -> csr_array:

@@ -19,7 +19,7 @@ from ..operators.placement import BYTES_PER_PARAMETER
 from ..operators.shard import Block, Shard
 from ..solvers.driver import Solver
 from ..solvers.firth import FirthObjective
-from ..solvers.lasso_ties import select_least_norm_optimum
+from ..solvers.lasso_ties import select_minimum_norm_optimum
 from ..solvers.objective import Objective
 from .dataset import Dataset, LocalDataset, ShardFactory
 from .devices import CPU
@@ -288,14 +288,14 @@ class TrainingSet:
         return full_bias
 
     @torch.inference_mode()
-    def select_least_norm_result(self, result: SolverResult) -> SolverResult:
+    def select_minimum_norm_result(self, result: SolverResult) -> SolverResult:
         """Replace a lasso's optimum by the one of least norm, if it has several."""
         if self.spec.l1_ratio < 1 or result.status is not Status.CONVERGED:
             return result
         params = self.from_model(
             (torch.from_numpy(result.coef), torch.from_numpy(result.intercept))
         )
-        selected = select_least_norm_optimum(self.objective, params, self._round_params)
+        selected = select_minimum_norm_optimum(self.objective, params, self._round_params)
         if selected is None:
             return result
         coef, intercept = (part.numpy(force=True) for part in self.to_model(selected[0]))

@@ -99,11 +99,7 @@ class Costs:
 
     def estimate_float32_hessian_cost(self, row_count: int | None = None) -> float:
         """As `estimate_hessian_cost`, but from float32 products, which speed up dense rows."""
-        row_count = min(
-            row_count or self.statistics.row_count,
-            self.statistics.row_count,
-            self.statistics.row_count,
-        )
+        row_count = min(row_count or self.statistics.row_count, self.statistics.row_count)
         speedup = self.statistics.throughput.float32 / self.statistics.throughput.float64
         return self.estimate_hessian_cost(
             row_count if self.statistics.is_sparse else 1 + int(row_count / speedup)

@@ -86,4 +86,4 @@ class GeneralizedInverse:
 
 
 def compute_squared_row_norms(matrix: NDArray[Any]) -> NDArray[Any]:
-    return np.einsum("ij,ij->i", matrix, matrix)
+    return np.einsum("...j,...j->...", matrix, matrix)

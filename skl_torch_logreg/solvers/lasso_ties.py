@@ -28,7 +28,7 @@ _MAX_RELATIVE_INCREASE = 1e-8  # of the objective, from rounding errors
 _MAX_GRAM_PASSES = 2  # up to this cost, a Gram matrix of all the columns beats copying some
 
 
-def select_least_norm_optimum(
+def select_minimum_norm_optimum(
     objective: Objective, params: Tensor, round_params: Callable[[Tensor], Tensor]
 ) -> tuple[Tensor, float] | None:
     """That optimum and its objective's relative increase, or None if `params` are to be kept."""

@@ -9,6 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.special import chdtrc, fdtrc, stdtr, stdtrit
 
+from ...solvers.generalized_inverse import compute_squared_row_norms
+
 _MIN_NULL_FRACTION = 1e-8  # of a variance; above the rounding error
 _MAX_UNDERSTATED_FRACTION = 0.01  # of a variance, that a sandwich estimator may omit
 _MIN_RELATIVE_EIGENVALUE = 1e-13  # relative to the largest eigenvalue
@@ -98,13 +100,13 @@ class Covariance:
         return np.einsum("...j,...j,j->...", self.root, self.root, self.signs)
 
     def find_undetermined(self) -> NDArray[Any]:
-        omitted_variances = _sum_squares(self.single_cluster_directions)
-        total_variances = _sum_squares(self.root) + omitted_variances
-        return _sum_squares(self.null_space) > _MIN_NULL_FRACTION * total_variances
+        omitted_variances = compute_squared_row_norms(self.single_cluster_directions)
+        total_variances = compute_squared_row_norms(self.root) + omitted_variances
+        return compute_squared_row_norms(self.null_space) > _MIN_NULL_FRACTION * total_variances
 
     def find_understated(self) -> NDArray[Any]:
-        omitted_variances = _sum_squares(self.single_cluster_directions)
-        return omitted_variances > _MAX_UNDERSTATED_FRACTION * _sum_squares(self.root)
+        omitted_variances = compute_squared_row_norms(self.single_cluster_directions)
+        return omitted_variances > _MAX_UNDERSTATED_FRACTION * compute_squared_row_norms(self.root)
 
     def compute_std_errs(self) -> NDArray[Any]:
         variances = self.compute_variances()
@@ -117,7 +119,7 @@ class Covariance:
         For the indicators of all a category's levels, those are the differences between levels.
         """
         parts = self.root, self.null_space, self.single_cluster_directions
-        scale = sum(map(_sum_squares, parts)) ** -0.5
+        scale = sum(map(compute_squared_row_norms, parts)) ** -0.5
         if not self.null_space.size:
             return np.diag(scale)
         singular_vectors, singular_values, _ = np.linalg.svd(self.null_space * scale[:, None])
@@ -145,7 +147,3 @@ class Covariance:
     @property
     def _df(self) -> float:
         return min(self.residual_df, 1e18) or math.nan  # older SciPy rejects an infinite df
-
-
-def _sum_squares(part: NDArray[Any]) -> NDArray[Any]:
-    return np.einsum("...j,...j->...", part, part)

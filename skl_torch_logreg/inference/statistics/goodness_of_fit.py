@@ -7,12 +7,13 @@ from typing import Any
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from scipy.special import entr, gammaln
+from scipy.special import entr
 from torch.nn.functional import pad
 
 from ...metrics import concordance, ks_statistic
 from ...objective.penalty import Penalty
 from ...objective.tolerance import Tolerance
+from ...problem.targets import compute_log_multinomial_coefficient
 from ...solvers.driver import Solver
 from ...solvers.factorization import MIN_PIVOT
 from ...solvers.generalized_inverse import GeneralizedInverse, compute_squared_row_norms
@@ -76,12 +77,8 @@ def _compute_grouped_constants(fit: Fit) -> tuple[float, float]:
     """
     if (proportions := fit.dataset.proportions) is None:
         return 0.0, 0.0
-    counts = fit.weights[:, None] * proportions
-    are_integers = np.allclose(counts, counts.round(), rtol=0, atol=1e-3)
-    log_multinomial_coefficient = (
-        gammaln(fit.weights + 1).sum() - gammaln(counts.round() + 1).sum() if are_integers else 0.0
-    )
-    return float(fit.weights @ entr(proportions).sum(1)), float(log_multinomial_coefficient)
+    log_coefficient = compute_log_multinomial_coefficient(fit.weights, proportions) or 0.0
+    return float(fit.weights @ entr(proportions).sum(1)), log_coefficient
 
 
 def compute_ranking_statistics(fit: Fit) -> dict[str, Any]:

@@ -65,9 +65,7 @@ def get_initial_sample_size(costs: Costs) -> int:
     min_rows = (6 if is_dense_single_output else 20 * min(layout.output_count, 3)) * (
         layout.feature_count + 10
     )
-    min_rows = max(
-        min_rows, 20 * layout.intercept_count
-    )  # an ordinal model needs rows of every level
+    min_rows = max(min_rows, 20 * layout.intercept_count)  # ordinal models need every level
     cost_per_row = (costs.estimate_hessian_cost(2) - costs.estimate_hessian_cost(1)) or 1.0
     return max(
         min_rows,
