@@ -72,7 +72,7 @@ class _Model(NamedTuple):
 
 
 @subroutine
-def create_group_solver(tolerance: float, allows_torch_fallback: bool) -> GroupSolver:
+def create_group_solver(tolerance: float) -> GroupSolver:
     empty = np.empty((0, 0))
     return GroupSolver(empty, empty, empty, np.empty(0, np.int64), tolerance, 0, NEWTON_CG, 0.0)
 

@@ -20,42 +20,34 @@ from .model import (
     estimate_hessian_cost,
     select_parameters,
 )
-from .norms import compute_priorities
+from .norms import compute_norm_value, compute_priorities
 
 
 class LassoSolver(NamedTuple):
     hessian: Array
     factor: Array  # of the Hessian on the free set
     free_set: Array  # indices into the working set
-    options: tuple[float, bool]  # the arguments of `create_lasso_solver`
-    sweep_count: int  # of the latest coordinate descent, and of any unconverged ones just before it
+    tolerance: float
+    sweep_count: int  # of coordinate descent, with each earlier direction's count halved
     method: int
     refresh_cost: float  # of `update`, in passes over the working set
 
 
 @subroutine
-def create_lasso_solver(tolerance: float, allows_torch_fallback: bool) -> LassoSolver:
-    """With `allows_torch_fallback`, a fit ends once coordinate descent reaches `max_sweeps`.
-
-    The torch solver then finishes it faster, by conjugate gradients on all threads.
-    """
-    empty, options = np.empty((0, 0)), (tolerance, allows_torch_fallback)
-    return LassoSolver(empty, empty, np.empty(0, np.int64), options, 0, NEWTON_CD_GRAM, 0.0)
+def create_lasso_solver(tolerance: float) -> LassoSolver:
+    empty = np.empty((0, 0))
+    return LassoSolver(empty, empty, np.empty(0, np.int64), tolerance, 0, NEWTON_CD_GRAM, 0.0)
 
 
 def update(solver: LassoSolver, problem: Problem, state: State, subset: Subset) -> LassoSolver:
     """Compute the Hessian at `state`, unless coordinate descent would be faster without it."""
     cost = estimate_hessian_cost(problem, subset, 1, 3.0)  # the free set changes
-    hessian, factor, free_set, options, sweep_count, _, _ = solver
-    max_cost = (
-        TUNING.sweeps_per_step + 3 * sweep_count
-        if len(state.logits) == 1
-        else TUNING.max_hessian_passes
-    )
+    hessian, factor, free_set, tolerance, sweep_count, _, _ = solver
+    max_cost = max(TUNING.sweeps_per_step, 2 * sweep_count)
     if cost > max_cost or len(subset.positions) > TUNING.max_kernel_parameters:
-        return LassoSolver(hessian, factor, free_set[:0], options, sweep_count, NEWTON_CD, 0.0)
+        return LassoSolver(hessian, factor, free_set[:0], tolerance, sweep_count, NEWTON_CD, 0.0)
     hessian = compute_symmetric_hessian(problem, state, subset)
-    return LassoSolver(hessian, factor, free_set[:0], options, sweep_count, NEWTON_CD_GRAM, cost)
+    return LassoSolver(hessian, factor, free_set[:0], tolerance, sweep_count, NEWTON_CD_GRAM, cost)
 
 
 def has_ties(
@@ -90,18 +82,21 @@ def compute_direction(
 ) -> LassoSolver:
     """The factor of the free set is reused for as long as that set stays the same.
 
-    A multinomial fit has no direction without a Hessian, so the torch solver continues it.
+    If coordinate descent converges too slowly, there is no direction. The torch solver then
+    continues by conjugate gradients.
     """
     positions, size = subset.positions, len(subset.positions)
-    hessian, factor, free_set, options, sweep_count, method, refresh_cost = solver
+    hessian, factor, free_set, tolerance, sweep_count, method, refresh_cost = solver
     if method == NEWTON_CD:
-        tolerance, allows_torch_fallback = options
-        if len(state.logits) > 1 or (allows_torch_fallback and sweep_count >= TUNING.max_sweeps):
+        if sweep_count > 1.5 * TUNING.max_sweeps:
             fill(out, math.nan)
             return solver
-        count = run_coordinate_descent(problem, state, positions, tolerance / 5, out)
-        sweep_count = count + (sweep_count if count == TUNING.max_sweeps else 0)
-        return LassoSolver(hessian, factor, free_set, options, sweep_count, method, refresh_cost)
+        # The gap is about the violation times the lasso term.
+        norm = compute_norm_value(problem.groups, problem.lasso, positions, state.params)
+        min_violation = tolerance / 3 * min(value / norm, 10.0)
+        count = run_coordinate_descent(problem, state, subset, min_violation, out)
+        sweep_count = count + sweep_count // 2
+        return LassoSolver(hessian, factor, free_set, tolerance, sweep_count, method, refresh_cost)
     vectors, limits, free_limits = np.empty((5, size)), np.empty((3, size)), np.empty((3, size))
     params, gradient = vectors[0], vectors[1]
     for index in range(size):
@@ -144,4 +139,4 @@ def compute_direction(
             free_set = free_set[:0]
     for index in range(size):
         out[positions[index]] = params[index] - state.params[positions[index]]
-    return LassoSolver(hessian, factor, free_set, options, sweep_count, method, refresh_cost)
+    return LassoSolver(hessian, factor, free_set, tolerance, sweep_count, method, refresh_cost)

@@ -49,7 +49,7 @@ _MATRIX_TYPES = {
 }
 _SIGNATURE = (
     "{}, const(i8[:, ::1]), const(f8[:, ::1]), NamedTuple((f8[:, ::1], {}, f8[::1], "
-    "const(f8[::1]), b1, b1, b1, i8, b1, NamedUniTuple(f8, 3, Tolerances), b1[::1]), Settings), "
+    "const(f8[::1]), b1, b1, b1, i8, NamedUniTuple(f8, 3, Tolerances), b1[::1]), Settings), "
     "UniTuple(f8[:, :, ::1], 3)"
 )
 
@@ -63,7 +63,6 @@ class Settings(NamedTuple):
     has_free_intercept: bool  # only an unpenalised intercept can absorb an offset
     is_float32: bool
     start_count: int  # of the first points, which start from `params`; later ones extrapolate
-    allows_torch_fallback: bool
     tolerances: Tolerances
     is_cancelled: Array  # of length one, which another thread can set
 
@@ -169,7 +168,7 @@ def _convert_to_raw(problem: Problem, params: Array, centers: Array, prior: Arra
 def _fit_path(data: Any, centers: Array, solver: Any, settings: Settings, outputs: Any) -> None:
     columns, labels, weights = data
     path, statistics, all_losses = outputs
-    penalty, groups, raw_prior, alphas, has_intercept, _, _, start_count, _, _, _ = settings
+    penalty, groups, raw_prior, alphas, has_intercept, _, _, start_count, _, _ = settings
     width, size = len(centers), path.shape[1]
     output_count, row_count = shape = size // width, len(labels)
     ridge, lasso, prior = np.empty(size), np.empty(size), np.empty(len(raw_prior))
@@ -258,7 +257,7 @@ def _create_bundle(storage: str, penalty_type: str, seconds: float, create_solve
             problem_labels = labels[index % len(labels)]
             problem_weights = weights[index % len(weights)]
             data = load(X, index, problem_labels, problem_weights, centers, settings.has_intercept)
-            solver = create_solver(settings.tolerances.relative, settings.allows_torch_fallback)
+            solver = create_solver(settings.tolerances.relative)
             problem_outputs = params[index], statistics[index], losses[index]
             _fit_path(data, centers, solver, settings, problem_outputs)
 

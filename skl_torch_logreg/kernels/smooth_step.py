@@ -37,7 +37,7 @@ class SmoothSolver(NamedTuple):
 
 
 @subroutine
-def create_smooth_solver(tolerance: float, allows_torch_fallback: bool) -> SmoothSolver:
+def create_smooth_solver(tolerance: float) -> SmoothSolver:
     return SmoothSolver(np.empty((0, 0)), _DIAGONAL, 0, NEWTON_CHOLESKY, 0.0)
 
 

@@ -26,10 +26,11 @@ def update_working_set(
         required_count += 1 if priorities[position] > 1.0 else 0
     for index in range(len(subset.positions)):
         required_count -= 1 if priorities[subset.positions[index]] > 1.0 else 0
-    is_oversized = len(subset.positions) > 3 * nonzero_count + TUNING.min_working_set
+    min_size = TUNING.min_working_set + len(params) // 256  # each growth reads all of X
+    is_oversized = len(subset.positions) > 3 * nonzero_count + min_size
     if required_count == 0 and not is_oversized:
         return subset, False
-    max_count = nonzero_count + max(nonzero_count, TUNING.min_working_set)
+    max_count = nonzero_count + max(nonzero_count, min_size)
     threshold = _find_threshold(priorities, max_count)
     return select_parameters(priorities, threshold, problem.width), True
 

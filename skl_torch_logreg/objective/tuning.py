@@ -13,7 +13,6 @@ class Tuning(NamedTuple):
     max_kernel_work: float = 6e5  # above this, the torch solver's threads and subsamples are faster
     repeated_work_factor: float = 4.0  # on `max_kernel_work`, for a batch, a path or a lasso
     max_kernel_parameters: int = 3000  # in an explicit Hessian of a working set
-    max_hessian_passes: float = 1000.0  # a multinomial lasso with a costlier one moves to torch
     max_densified_entries: int = 300_000  # a sparse X up to this size takes the dense kernel
     row_space_rows_per_output: int = 150  # up to which X @ X.T costs less than it saves
     task_entries: int = 2**20  # of X, over the problems of one task on the thread pool
@@ -28,7 +27,7 @@ class Tuning(NamedTuple):
     working_set_margin: float = 0.8  # abs(gradient) / lasso, from which a parameter may join
     min_working_set: int = 20
     max_cg_iterations: int = 100
-    max_sweeps: int = 60  # of coordinate descent, in succession
+    max_sweeps: int = 100  # of coordinate descent, in succession
     max_rounds: int = 30  # of first-order steps and Newton steps on the free set, for one direction
 
     # A lasso with many optima

@@ -163,15 +163,9 @@ def select_executor(shape: Shape, spec: ModelSpecification, device: torch.device
     is_iterative = is_repeated or spec.l1_ratio > 0 or shape.output_count > 1
     max_work = TUNING.max_kernel_work * (TUNING.repeated_work_factor if is_iterative else 1)
     if spec.l1_ratio:
-        # Without groups, a multinomial working set always has an explicit Hessian.
-        max_support = parameter_count
-        if spec.l1_ratio == 1:
-            max_support = min(parameter_count, shape.row_count * shape.output_count)
-        is_matrix_free = shape.output_count == 1 or spec.has_groups
-        is_tractable = is_matrix_free or max_support <= TUNING.max_kernel_parameters
         is_wide = shape.feature_count > shape.row_count
         is_faster = is_repeated or work <= max_work or is_wide or spec.has_groups
-        return Executor.KERNEL if can_copy and is_tractable and is_faster else Executor.TORCH
+        return Executor.KERNEL if can_copy and is_faster else Executor.TORCH
     if spec.has_free_coefs:
         work = max(work, shape.row_count * parameter_count**2 // 100)
     # One matrix product serves many binary problems much faster than a kernel serves each.

@@ -86,7 +86,7 @@ def solve_with_kernel(
     groups = _convert_groups(spec, layout)
     arrays = penalty, groups, _convert_prior(spec, is_float32), _freeze(alphas, np.float64)
     flags = bool(spec.fit_intercept), may_center, is_float32, start_count
-    settings = Settings(*arrays, *flags, is_single and not is_dense, tolerances, is_cancelled)
+    settings = Settings(*arrays, *flags, tolerances, is_cancelled)
     shared_X = sparse_X
     if is_dense:
         shared_X = _convert_to_dense(batch.X) if batch.is_shared else None

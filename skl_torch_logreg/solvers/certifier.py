@@ -16,6 +16,7 @@ from .preconditioners.diagonal import find_stiff_features
 
 _GAP_SAFETY_FACTOR = 3.0  # the ratio of a full-data certificate to a step's gap estimate
 _MIN_ROWS_PER_PARAMETER = 20  # in a sample
+_MAX_PREDICTED_STEPS = 10  # one step's convergence rate is too noisy to extrapolate further
 
 
 @dataclass(frozen=True)
@@ -119,7 +120,7 @@ class GapCertifier:
                 unpenalized, gap_slack, math.inf if is_cheapest else 0.0
             )
         remaining_steps = (
-            math.log(gap_ratio, 1 / proposal.convergence_rate)
+            min(math.log(gap_ratio, 1 / proposal.convergence_rate), _MAX_PREDICTED_STEPS)
             if 0 < proposal.convergence_rate < 1 < gap_ratio
             else 0.0
         )
