@@ -21,8 +21,8 @@ from .linalg import Array, add_scaled, allocate_square, copy, dot, factorize, fi
 from .model import Problem, State, Subset, apply_curvature
 
 _ANDERSON_DEPTH = 5
-_MAX_VISITS = 6  # of a parameter in one sweep
-_MIN_REVISIT_RATE = 8.0  # a parameter's decrease per unit of cost, relative to the mean
+_MAX_VISITS = 8  # of a parameter in one sweep
+_MIN_REVISIT_RATE = 15.0  # a parameter's decrease per unit of cost, relative to the mean
 # The rows of `table`, which has an entry for each parameter of the working set.
 _MEAN, _DIAGONAL, _COST, _DECREASE, _VISITS = range(5)
 

@@ -9,7 +9,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..objective.formulas import compute_binary_curvature, compute_binary_loss, compute_softmax_loss
+from ..objective.formulas import (
+    compute_binary_curvature,
+    compute_binary_loss,
+    compute_softmax_loss,
+    scale_curvature_floor,
+)
 from ..objective.tuning import TUNING
 from . import scalar_math as xp
 from .columns import Columns, correlate_columns, estimate_column_cost, multiply_columns
@@ -117,16 +122,21 @@ def evaluate_binary_loss(labels: Array, weights: Array, state: State) -> float:
 
 
 @leaf
+def _find_row_maxima(per_logit: Array, maxima: Array) -> None:
+    copy(per_logit[0], maxima)
+    for k in range(1, len(per_logit)):
+        values = per_logit[k]
+        for i in range(len(maxima)):
+            maxima[i] = xp.where(values[i] > maxima[i], values[i], maxima[i])
+
+
+@leaf
 def evaluate_softmax_loss(labels: Array, weights: Array, state: State) -> float:
     maxima = state.row_buffers[0]
     other_odds = state.row_buffers[1]
     label_logits = state.row_buffers[2]
-    copy(state.logits[0], maxima)
+    _find_row_maxima(state.logits, maxima)
     fill(other_odds, 0.0)
-    for k in range(1, len(state.logits)):
-        logits = state.logits[k]
-        for i in range(len(labels)):
-            maxima[i] = xp.where(logits[i] > maxima[i], logits[i], maxima[i])
     for i in range(len(labels)):
         label_logits[i] = state.logits[labels[i], i] - maxima[i]
     for k in range(len(state.logits)):
@@ -176,17 +186,30 @@ def evaluate(problem: Problem, state: State, subset: Subset) -> tuple[float, flo
 
 
 @leaf
-def damp_curvature(problem: Problem, state: State, damping: float) -> None:
-    """Mix the probabilities with uniform ones, as `objective.losses` does. `evaluate` undoes it."""
-    weights, output_count = problem.weights, len(state.logits)
-    for k in range(output_count):
+def damp_curvature(problem: Problem, state: State, subset: Subset, damping: float) -> None:
+    """Add a floor to the curvatures, as `objective.losses` does. `evaluate` undoes it."""
+    weights, maxima, sums = problem.weights, state.row_buffers[0], state.row_buffers[1]
+    floor = damping * evaluate(problem, state, subset)[0]
+    total_weight = 0.0
+    for weight in weights:
+        total_weight += weight
+    floor /= total_weight
+    if len(state.logits) == 1:
+        for i in range(len(weights)):
+            state.curvatures[0, i] += weights[i] * scale_curvature_floor(floor, state.logits[0, i])
+        return
+    _find_row_maxima(state.logits, maxima)
+    fill(sums, 0.0)
+    for k in range(len(state.logits)):
+        logits, probabilities = state.logits[k], state.probabilities[k]
+        for i in range(len(weights)):
+            probabilities[i] += scale_curvature_floor(floor, logits[i] - maxima[i])
+            sums[i] += probabilities[i]
+    for k in range(len(state.logits)):
         probabilities, curvatures = state.probabilities[k], state.curvatures[k]
         for i in range(len(weights)):
-            if output_count == 1:
-                curvatures[i] += weights[i] * damping
-            else:
-                probabilities[i] = (probabilities[i] + damping / output_count) / (1.0 + damping)
-                curvatures[i] = weights[i] * probabilities[i] * (1.0 - probabilities[i])
+            probabilities[i] /= sums[i]
+            curvatures[i] = weights[i] * probabilities[i] * (1.0 - probabilities[i])
 
 
 @leaf

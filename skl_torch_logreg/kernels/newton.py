@@ -118,7 +118,7 @@ def minimize(
         uses_direction = always_uses_direction or not is_promising
         decrease = 0.0
         if damping > 0.0:
-            damp_curvature(problem, state, damping)
+            damp_curvature(problem, state, subset, damping)
         for _ in range(2 if uses_direction else 0):
             needs_hessian = needs_hessian or not has_hessian
             if needs_hessian:
@@ -165,10 +165,10 @@ def minimize(
             value < previous_value * (1 - VALUE_ERROR) or decrease < previous_decrease / 2
         )
         stall_count = 0 if has_progressed or previous_decrease == 0.0 else stall_count + 1
-        is_far = relative_decrease > TUNING.far_decrease or damping > 0.0
-        if not is_smooth:
-            achieved_fraction = (previous_value - value) / (decrease / 2)
-            damping = update_damping(damping, achieved_fraction, relative_decrease / 2)
+        achieved_fraction = (previous_value - value) / (decrease / 2)
+        previous_damping = damping
+        damping = update_damping(damping, achieved_fraction, relative_decrease / 2)
+        is_far = relative_decrease > TUNING.far_decrease or damping > previous_damping
         needs_hessian = is_far or solver.refresh_cost <= 1.0
         needs_full_gradient = needs_selection = is_far or solver.method == NEWTON_CD
         previous_decrease, previous_estimate = decrease, estimate

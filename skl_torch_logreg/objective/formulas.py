@@ -39,14 +39,19 @@ def compute_binary_loss(xp: Any, error_logit: Values) -> tuple[Values, Values]:
 
 
 def update_damping(damping: float, achieved_fraction: float, relative_decrease: float) -> float:
-    """The Levenberg-Marquardt term that a proximal Newton step adds to each row's curvature.
+    """The next curvature floor of a proximal Newton step, relative to a row's mean loss.
 
-    Saturated rows have almost none, so a step from a poor start, such as a prior, is far too long.
+    Saturated rows have almost no curvature, so a step that would misclassify them is far too long.
     The last step achieved this fraction of its model's decrease, which is relative to the value.
     """
-    if achieved_fraction < 0.1 < relative_decrease:
-        return min(max(10 * damping, 0.01), 0.3)
-    return damping / 3 if damping > 1e-3 else 0.0
+    damping = max(2 * damping, relative_decrease) if achieved_fraction < 0.7 else damping / 3
+    damping = min(damping, 30 * relative_decrease, 1.0)
+    return damping if damping > 1e-7 else 0.0
+
+
+def scale_curvature_floor(floor: float, logit: Values) -> Values:
+    """Like a logarithmic barrier, the floor limits the relative change in a large logit."""
+    return floor / (1.0 + logit * logit)
 
 
 def compute_binary_curvature(xp: Any, logit: Values) -> Values:

@@ -16,6 +16,7 @@ from .formulas import (
     compute_binary_curvature,
     compute_binary_loss,
     compute_softmax_loss,
+    scale_curvature_floor,
 )
 from .tensor_math import compute_cumulative_sums
 
@@ -185,9 +186,11 @@ class MultinomialLoss(Loss):
         return self._add_off_label_term(self._compute_weighted_sum(losses), residual, logits)
 
     def compute_curvature(self, logits: Tensor, min_curvature: float = 0.0) -> Curvature:
-        probabilities = self._compute_clamped_exp(logits - logits.amax(-1, keepdim=True))
-        if min_curvature:
-            probabilities += min_curvature / self.class_count
+        shifted_logits = logits - logits.amax(-1, keepdim=True)
+        floors = scale_curvature_floor(min_curvature, shifted_logits) if min_curvature else None
+        probabilities = self._compute_clamped_exp(shifted_logits)
+        if floors is not None:
+            probabilities += floors
         probabilities /= probabilities.sum(-1, keepdim=True)
         return MultinomialCurvature(
             probabilities, self.apply_sample_weight(probabilities), self._label_column
@@ -270,7 +273,7 @@ class OrdinalLoss(Loss):
 
 def _compute_floored_curvature(logits: Tensor, min_curvature: float) -> Tensor:
     curvature = compute_binary_curvature(xp, logits)
-    return curvature + min_curvature if min_curvature else curvature
+    return curvature + scale_curvature_floor(min_curvature, logits) if min_curvature else curvature
 
 
 def _sum_rows(per_logit: Tensor) -> Tensor:

@@ -18,7 +18,7 @@ from .base import Preconditioner
 _MAX_FLOAT32_ENTRY = 1e20
 # Per row, relative to the mean loss. Otherwise a column whose few rows are all saturated has no
 # curvature and dominates each step.
-MIN_CURVATURE = 1e-4
+MIN_CURVATURE = 3e-3
 _STIFFNESS_RATIO = 1e4  # a column's curvature-to-penalty ratio, relative to the median
 
 

@@ -40,7 +40,7 @@ class ProximalNewton(Step):
         if self._uses_working_set:
             self._working_set.update(state)
         restricted_state = self._working_set.restrict_state(state)
-        point = replace(restricted_state.point, min_curvature=self._damping)
+        point = self.objective.apply_curvature_floor(restricted_state, self._damping)
         restricted_state = replace(restricted_state, point=point)
         objective = self._working_set.objective
         self._is_near_optimum = self._last_decrease < 3e-3 * state.value
