@@ -76,7 +76,9 @@ def create_plan(
         return Plan(Executor.TORCH)
     shape = _get_shape(problems, alphas)
     is_plain_ridge = spec.is_ridge and spec.prior_coef is None and alphas.all()
-    uses_row_space = bool(is_plain_ridge and not has_starts and _is_wide(shape))
+    # The row space has no use for starts, but saves more than they do if it is shared.
+    needs_starts = has_starts and not (problems.count > 1 and problems.differs_only_in_weights)
+    uses_row_space = bool(is_plain_ridge and not needs_starts and _is_wide(shape))
     if uses_row_space:
         shape = shape._replace(feature_count=shape.row_count)
     plan = Plan(

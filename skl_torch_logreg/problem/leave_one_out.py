@@ -40,6 +40,7 @@ _MIN_REFIT_LEVERAGE = 0.99
 class LeaveOneOut:
     """Arrays have one row for each row of X. Logits have one column for two classes."""
 
+    model: Model  # of all the rows
     fitted_logits: Tensor
     logits: Tensor
     leverages: Tensor
@@ -78,7 +79,7 @@ def estimate_leave_one_out(
     squared_steps = (changes * gradients).sum(1).relu_() * training_set.weight_unit
     indices = _select_unreliable_rows(training_set, logits, changes, leverages)
     return LeaveOneOut(
-        logits, logits + changes, leverages, squared_steps, indices, deleted_fractions
+        model, logits, logits + changes, leverages, squared_steps, indices, deleted_fractions
     )
 
 
@@ -163,22 +164,22 @@ def refit_unreliable_rows(estimate: LeaveOneOut, training_set: TrainingSet, max_
     dataset, indices = _get_weighted_dataset(training_set), estimate.unreliable_indices
     if not len(indices):
         return
-    spec, all_indices = replace(training_set.spec, class_weight=None), np.arange(dataset.shape[0])
+    spec, row_count = replace(training_set.spec, class_weight=None), dataset.shape[0]
     grid = Grid(spec, np.array([spec.l1_ratio]), np.array([spec.alpha]))
     budget = get_options().max_total_refit_work / _estimate_refit_work(training_set)
-    min_count = len(indices) / (_MAX_OMITTED_FRACTION * len(all_indices))
+    min_count = len(indices) / (_MAX_OMITTED_FRACTION * row_count)
     refit_count = min(math.ceil(max(min(budget, _MAX_REFIT_COUNT), min_count)), len(indices))
     # Rows with similar losses, such as duplicates, go to different refits.
-    omitted_sets = [indices[start::refit_count] for start in range(refit_count)]
-    subsets = [
-        1 - estimate.deleted_fractions * np.isin(all_indices, omitted)
-        for omitted in (indices[:0], *omitted_sets)
-    ]
-    (paths,) = solve_paths([dataset], [grid], subsets, SolveOptions(CPU, max_iter))
-    for subset_index, omitted in enumerate(omitted_sets, 1):
-        refit = paths.models[subset_index, 0, 0]
-        logits = compute_logits(take_rows(dataset.X, omitted), refit[:, :-1], CPU).cpu()
-        estimate.logits[omitted] = logits.double() + torch.from_numpy(refit[:, -1])
+    refit_indices = np.arange(len(indices)) % refit_count
+    subsets = np.ones((refit_count, row_count))
+    subsets[refit_indices, indices] -= estimate.deleted_fractions[indices]
+    options = SolveOptions(CPU, max_iter)
+    (paths,) = solve_paths([dataset], [grid], list(subsets), options, estimate.model)
+    refits = paths.models[:, 0, 0]
+    stacked = refits.reshape(-1, refits.shape[2])
+    logits = compute_logits(take_rows(dataset.X, indices), stacked[:, :-1], CPU).cpu().double()
+    logits = (logits + torch.from_numpy(stacked[:, -1])).view(len(indices), refit_count, -1)
+    estimate.logits[indices] = logits[np.arange(len(indices)), refit_indices]
 
 
 def _estimate_refit_work(training_set: TrainingSet) -> int:

@@ -12,6 +12,7 @@ from .problem_set import ProblemSet
 from .solve import solve
 from .solve_options import SolveOptions
 from .spec import ModelSpecification
+from .starts import Starts
 from .training_set import ABSENT_CLASS_LOGIT
 
 _GRID_TOLERANCE = 1e-12  # relative, between two grids that are proportional but for rounding
@@ -47,6 +48,7 @@ def solve_paths(
     grids: list[Grid],
     subsets: list[NDArray[Any]],
     options: SolveOptions,
+    starts: Starts = None,
 ) -> list[Paths]:
     """Return each dataset's paths. Each of `subsets` multiplies the rows' weights.
 
@@ -56,7 +58,7 @@ def solve_paths(
     for group in _group_proportional_grids(grids):
         parts = [ProblemSet.from_subsets(datasets[i], grids[i].spec, subsets) for i in group]
         problems = _concatenate_problems(parts, list(group.values()))
-        arrays, failures = _solve_grid(problems, grids[next(iter(group))], options)
+        arrays, failures = _solve_grid(problems, grids[next(iter(group))], options, starts)
         for position, index in enumerate(group):
             indices = range(position * len(subsets), (position + 1) * len(subsets))
             models, n_iter, gaps, has_all_classes = (
@@ -98,7 +100,7 @@ def _concatenate_problems(batches: list[ProblemSet], weight_scales: list[float])
 
 
 def _solve_grid(
-    problems: ProblemSet, grid: Grid, options: SolveOptions
+    problems: ProblemSet, grid: Grid, options: SolveOptions, starts: Starts
 ) -> tuple[tuple[NDArray[Any], ...], dict[int, SolverResult]]:
     """The arrays of `Paths` for all the problems, and each problem's first failure."""
     shape = problems.count, len(grid.l1_ratios), len(grid.alphas)
@@ -118,7 +120,7 @@ def _solve_grid(
     options = replace(options, on_error=store_constant_model)
     for ratio_index, l1_ratio in enumerate(grid.l1_ratios.tolist()):
         spec = replace(grid.spec, l1_ratio=l1_ratio)
-        solutions = solve(problems, spec, grid.alphas[order], options)
+        solutions = solve(problems, spec, grid.alphas[order], options, starts)
         if (batch := solutions.batch) is not None:
             indices = np.flatnonzero(is_present.all(1))
             key: Any = indices[:, None], ratio_index, order
