@@ -174,11 +174,11 @@ class Block:
             self.loss.apply_sample_weight(torch.full_like(influence, point.min_curvature))
         )
 
-    def compute_moments(self, point: Point) -> tuple[Tensor, Tensor, Tensor]:
-        """The sums of 1, x and x ** 2, weighted by each output's curvature."""
-        weights = self.compute_curvature(point).compute_output_curvature().double()
-        first_moment, second_moment = self.design.load(torch.float64).compute_moments(weights)
-        return weights.sum(-2), first_moment, second_moment
+    def compute_moments(self, point: Point, dtype: torch.dtype) -> tuple[Tensor, ...]:
+        """The float64 sums of 1, x and x ** 2, weighted by each output's curvature."""
+        weights = self.compute_curvature(point).compute_output_curvature().to(dtype)
+        design = self.design.load(torch.float64) if dtype == torch.float64 else self.design
+        return tuple(sums.double() for sums in (weights.sum(-2), *design.compute_moments(weights)))
 
     def compute_hessian_diagonal(self, point: Point) -> Tensor:
         """The Hessian's diagonal for the coefficients: the last result of `compute_moments`."""

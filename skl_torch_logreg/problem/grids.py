@@ -105,7 +105,9 @@ def _compute_max_gradient_ratio(objective: Objective, params: torch.Tensor) -> f
 def _compute_null_statistics(objective: Objective) -> tuple[torch.Tensor, torch.Tensor]:
     """Each coefficient's curvature and gradient. The curvature of a constant column is zero."""
     state = objective.evaluate(objective.compute_null_params())
-    totals, sums, squares = objective.data.sum_blocks(Block.compute_moments, state.point)
+    totals, sums, squares = objective.data.sum_blocks(
+        Block.compute_moments, state.point, torch.float64
+    )
     curvatures = squares - sums**2 / totals * objective.has_free_intercepts
     gradients = objective.layout.split(state.gradient)[0]
     return curvatures.where(curvatures > 1e-12 * squares, 0.0), gradients

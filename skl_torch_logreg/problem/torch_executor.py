@@ -26,6 +26,7 @@ from ..solvers.selector import BATCH_METHODS
 from .penalties import ParameterBroadcaster, create_penalty
 from .problem_set import BatchResult, ProblemSet
 from .spec import ModelSpecification, Support
+from .starts import extrapolate_model
 
 SUPPORT = Support(
     {"binary", "multinomial"},
@@ -70,20 +71,22 @@ def solve_with_torch(
         # A value of X that is not finite fails its chunk, whose problems are then fitted singly.
         with suppress(OutOfRangeError):
             data = create_data(batch.select_problems(chosen), spec, operator, device)
-            previous = None
             for point in np.flatnonzero(alphas):
-                if point < start_count:
-                    previous = (
-                        torch.from_numpy(result.params[chosen, point]).to(device).mT.flatten(1)
+                start = None
+                if point or start_count:
+                    first = max(point - 2, 0)
+                    models = list(result.params[chosen, first:point].swapaxes(0, 1))
+                    model = (
+                        result.params[chosen, point]
+                        if point < start_count
+                        else extrapolate_model(models, alphas[first : point + 1])
                     )
+                    start = torch.from_numpy(model).to(device).mT.flatten(1)
                 objective = create_objective(data, replace(spec, alpha=float(alphas[point])))
                 objective.cache.has_orthogonal_columns = batch.has_orthogonal_columns
-                solver = Solver(
-                    objective, tolerance, previous, _round if batch.is_float32 else None
-                )
+                solver = Solver(objective, tolerance, start, _round if batch.is_float32 else None)
                 solver.run(max_iter)
                 _record(result, (chosen, point), solver, totals[chosen].sum(1))
-                previous = solver.state.params
     if spec.fit_intercept:
         result.gaps[~(abs(result.params[..., -1]).max(-1) < _MAX_INTERCEPT)] = np.inf
     return result

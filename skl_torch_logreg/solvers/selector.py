@@ -34,7 +34,6 @@ class ProblemProperties:
     def __init__(self, objective: Objective) -> None:
         self._objective, self.costs = objective, objective.costs
         self.is_nearly_separable = False
-        self.has_orthogonal_columns = objective.cache.has_orthogonal_columns
         self.is_smooth = objective.penalty.is_smooth
         self.is_dense = not objective.data.statistics.is_sparse
         self.is_single_output = objective.layout.output_count == 1
@@ -68,7 +67,8 @@ class ProblemProperties:
     def has_cheap_mean_hessian(self) -> bool:
         """Whether the problems share X, and their mean Hessian costs only a few products."""
         data, costs = self._objective.data, self.costs
-        if not (isinstance(data, LocalData) and isinstance(data.shard.design, SharedOperator)):
+        is_shared = isinstance(data, LocalData) and isinstance(data.shard.design, SharedOperator)
+        if not is_shared or self._objective.cache.has_orthogonal_columns:
             return False
         feature_count = costs.layout.feature_count
         build_cost = (
@@ -192,11 +192,6 @@ METHODS = (
     ),
 )
 BATCH_METHODS = (
-    Candidate(
-        Method("torch", "lbfgs", "diagonal"),
-        lambda properties: properties.has_orthogonal_columns,
-        lambda objective, _: LBFGS(objective, DiagonalPreconditioner(objective)),
-    ),
     Candidate(
         Method("torch", "newton-cg", "mean Hessian"),
         lambda properties: properties.has_cheap_mean_hessian,

@@ -30,23 +30,24 @@ class CenteredDiagonal:
     ) -> None:
         """The diagonal is `ridge + loss_scale * curvature`."""
         layout, means = objective.layout, None
-        totals, sums, squares = objective.data.sum_blocks(Block.compute_moments, point)
+        totals, sums, squares = objective.data.sum_blocks(Block.compute_moments, point, dtype)
         has_underflowed = (
             (squares == 0) & (sums != 0) & layout.split(objective.penalty.is_unpenalized)[0]
         )
         if objective.has_free_intercepts:
             means = sums.div(totals.unsqueeze(-2)).nan_to_num_(0.0)
-            squares.addcmul_(sums, means, value=-(1 - 1e-12))  # stays positive despite rounding
+            floors = squares * (1000 * torch.finfo(dtype).eps)  # above the rounding error
+            squares.addcmul_(sums, means, value=-1).clamp_min_(floors)
         curvature = layout.join(squares, totals.tile(layout.intercept_count // layout.output_count))
         diagonal = objective.penalty.ridge.add(curvature, alpha=loss_scale)
         inverse = diagonal.reciprocal().nan_to_num_(0.0, 0.0)
         max_entry, is_underflow = read_scalars(
             torch.maximum(diagonal.max(), inverse.max()), has_underflowed.any()
         )
+        if dtype == torch.float32 and (is_underflow or not max_entry < _MAX_FLOAT32_ENTRY):
+            raise Float64RequiredError
         if not max_entry < float("inf") or is_underflow:
             raise OutOfRangeError
-        if dtype == torch.float32 and max_entry > _MAX_FLOAT32_ENTRY:
-            raise Float64RequiredError
         self.centering = Centering(layout, None if means is None else means.to(dtype))
         self.inverse = inverse.to(dtype)
 

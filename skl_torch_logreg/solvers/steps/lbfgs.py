@@ -1,14 +1,10 @@
 """L-BFGS with a preconditioner as the initial inverse Hessian."""
 
 from collections import deque
-from typing import Any
 
-import numpy as np
 from torch import Tensor
-from torch.linalg import vecdot
 
-from ...operators.tensors import read_scalars, scale_problems
-from ..certificate import estimate_duality_gap
+from ...operators.tensors import read_scalars
 from ..objective import Objective, State
 from ..preconditioners.base import Preconditioner
 from .base import Step
@@ -34,28 +30,21 @@ class LBFGS(Step):
         direction, self._cached_direction = self._cached_direction, None
         return self._apply_two_loop_recursion(state.gradient) if direction is None else direction
 
-    def estimate_gap(self, before: State, after: State, predicted_decrease: Any) -> Any:
+    def estimate_gap(self, before: State, after: State, predicted_decrease: float) -> float:
         self._update_history(before, after, predicted_decrease)
         self._cached_direction = self._apply_two_loop_recursion(after.gradient)
-        (slope,) = read_scalars(vecdot(after.gradient, self._cached_direction))
-        self._predicted_decrease = -slope / 2
-        if after.params.ndim > 1:  # this is the only certificate of a batch
-            return estimate_duality_gap(self.objective, after)
+        self._predicted_decrease = -after.gradient.dot(self._cached_direction).item() / 2
         return self._predicted_decrease
 
-    def _update_history(self, before: State, after: State, predicted_decrease: Any) -> None:
+    def _update_history(self, before: State, after: State, predicted_decrease: float) -> None:
         step, gradient_change = after.params - before.params, after.gradient - before.gradient
-        curvature, slope = read_scalars(
-            vecdot(gradient_change, step), vecdot(before.gradient, step)
-        )
-        if not np.any(curvature > 0):
+        curvature, slope = read_scalars(gradient_change.dot(step), before.gradient.dot(step))
+        if not curvature > 0:
             return
-        # Scaled so that each pair's dot product is one, or zero if it has no curvature.
-        normalizer = np.where(curvature > 0, curvature, np.inf) ** -0.5
-        gradient_change = scale_problems(gradient_change, normalizer)
-        self._pairs.append((scale_problems(step, normalizer), gradient_change))
+        # Scaled so that each pair's dot product is one.
+        self._pairs.append((step.mul_(curvature**-0.5), gradient_change.mul_(curvature**-0.5)))
         if self.preconditioner.is_well_scaled:
-            squared_norm = _dot(gradient_change, self.preconditioner.solve(gradient_change))
+            squared_norm = gradient_change.dot(self.preconditioner.solve(gradient_change))
             self._scale = squared_norm.reciprocal_().nan_to_num_(1.0, 1.0)
         else:
             # The minimiser along the last direction.
@@ -67,15 +56,10 @@ class LBFGS(Step):
     def _apply_two_loop_recursion(self, gradient: Tensor) -> Tensor:
         vector, alphas = gradient.neg(), []
         for step, gradient_change in reversed(self._pairs):
-            alphas.append(_dot(step, vector))
+            alphas.append(step.dot(vector))
             vector.addcmul_(gradient_change, alphas[-1], value=-1)
         vector = self.objective.layout.center_class_coefficients(self.preconditioner.solve(vector))
         vector *= self._scale
         for step, gradient_change in self._pairs:
-            vector.addcmul_(step, alphas.pop().sub_(_dot(gradient_change, vector)))
+            vector.addcmul_(step, alphas.pop().sub_(gradient_change.dot(vector)))
         return vector
-
-
-def _dot(left: Tensor, right: Tensor) -> Tensor:
-    """Shaped to broadcast against its operands."""
-    return left.dot(right) if left.ndim == 1 else vecdot(left, right)[:, None]

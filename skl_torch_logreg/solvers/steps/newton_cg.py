@@ -11,6 +11,7 @@ from torch.linalg import vecdot
 
 from ...objective.tuning import TUNING
 from ...operators.tensors import read_scalars, scale_problems
+from ..certificate import estimate_duality_gap
 from ..conjugate_gradients import CGState, run_conjugate_gradients
 from ..objective import Objective, State
 from ..precision import Float64RequiredError, Precision
@@ -23,7 +24,7 @@ _MAX_CG_ITERATIONS = {torch.float32: 300, torch.float64: 1000}
 _DIAGONAL_LOSS_SCALE = 0.1
 # In Hessian-vector products. A rare column's curvature can change 100-fold at a nearly constant
 # objective value.
-_MAX_DIAGONAL_AGE = 8
+_MAX_SPARSE_DIAGONAL_AGE, _MAX_DENSE_DIAGONAL_AGE = 8, 40
 
 
 class NewtonCG(Step):
@@ -35,8 +36,10 @@ class NewtonCG(Step):
         """Without `blocks`, the preconditioner is a diagonal."""
         super().__init__(objective)
         self._dtype = precision.hessian_products
+        is_sparse = objective.data.statistics.is_sparse
+        max_age = _MAX_SPARSE_DIAGONAL_AGE if is_sparse else _MAX_DENSE_DIAGONAL_AGE
         self.preconditioner = blocks or DiagonalPreconditioner(
-            objective, self._dtype, _DIAGONAL_LOSS_SCALE, _MAX_DIAGONAL_AGE
+            objective, self._dtype, _DIAGONAL_LOSS_SCALE, max_age
         )
         self._product_count = 0  # of the last direction
         self._inverse_ridge = objective.penalty.ridge.reciprocal().nan_to_num_(posinf=0.0)
@@ -61,6 +64,8 @@ class NewtonCG(Step):
         )
 
     def estimate_gap(self, before: State, after: State, predicted_decrease: Any) -> Any:
+        if after.params.ndim > 1:  # this is the only certificate of a batch
+            return estimate_duality_gap(self.objective, after)
         if np.any(predicted_decrease > 0.01 * after.value):
             return predicted_decrease
         gradient = scale_problems(after.gradient, after.value**-0.5).to(self._dtype)
