@@ -150,7 +150,7 @@ class DenseDesign(Design):
         if self._uses_kernel(coef):
             return compiled.multiply_dense(self, coef)
         values = self.to_dense(coef.dtype)
-        if 1 < coef.shape[1] <= _CLASS_MAJOR_MAX_OUTPUTS or values.stride(0) == 1:
+        if 1 < coef.shape[1] <= _CLASS_MAJOR_MAX_OUTPUTS or 1 in (values.stride(0), coef.stride(0)):
             return matmul(coef.T, values.T).T
         return matmul(values, coef)
 

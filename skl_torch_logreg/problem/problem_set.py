@@ -138,6 +138,10 @@ class ProblemSet:
         weights = np.ones((1, self.labels.shape[1])) if self.weights is None else self.weights
         if self.proportions is not None:
             totals = np.einsum("bi,ik->bk", weights, self.proportions)
+        elif len(self.labels) == 1:
+            totals = np.stack(
+                [np.bincount(self.labels[0], row, self.class_count) for row in weights]
+            )
         else:
             shape = np.broadcast_shapes(self.labels.shape, weights.shape)
             bins = self.labels + self.class_count * np.arange(shape[0])[:, None]

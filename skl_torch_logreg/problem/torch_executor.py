@@ -72,16 +72,7 @@ def solve_with_torch(
         with suppress(OutOfRangeError):
             data = create_data(batch.select_problems(chosen), spec, operator, device)
             for point in np.flatnonzero(alphas):
-                start = None
-                if point or start_count:
-                    first = max(point - 2, 0)
-                    models = list(result.params[chosen, first:point].swapaxes(0, 1))
-                    model = (
-                        result.params[chosen, point]
-                        if point < start_count
-                        else extrapolate_model(models, alphas[first : point + 1])
-                    )
-                    start = torch.from_numpy(model).to(device).mT.flatten(1)
+                start = _compute_start(result.params[chosen], alphas, point, start_count, device)
                 objective = create_objective(data, replace(spec, alpha=float(alphas[point])))
                 objective.cache.has_orthogonal_columns = batch.has_orthogonal_columns
                 solver = Solver(objective, tolerance, start, _round if batch.is_float32 else None)
@@ -90,6 +81,20 @@ def solve_with_torch(
     if spec.fit_intercept:
         result.gaps[~(abs(result.params[..., -1]).max(-1) < _MAX_INTERCEPT)] = np.inf
     return result
+
+
+def _compute_start(
+    paths: NDArray[Any], alphas: NDArray[Any], point: int, start_count: int, device: torch.device
+) -> Tensor | None:
+    """`paths` holds the solutions before `point`, and the first `start_count` starts."""
+    if point == start_count == 0:
+        return None
+    first, models = max(point - 2, 0), paths[:, point]
+    if point >= start_count:
+        models = extrapolate_model(
+            [*paths[:, first:point].swapaxes(0, 1)], alphas[first : point + 1]
+        )
+    return torch.from_numpy(models).to(device).mT.flatten(1)
 
 
 def _round(params: Tensor) -> Tensor:

@@ -87,7 +87,9 @@ class ProblemProperties:
 
     @property
     def supports_class_blocks(self) -> bool:
-        is_small = self.costs.layout.feature_count <= MAX_EXPLICIT_PARAMS
+        # Most principal directions of a wide X have no variance, but would cost as much to find.
+        max_feature_count = min(MAX_EXPLICIT_PARAMS, 4 * self.costs.statistics.row_count)
+        is_small = self.costs.layout.feature_count <= max_feature_count
         has_blocks = not self.is_single_output or (
             self.is_nearly_separable and not self.costs.layout.has_shared_output
         )
