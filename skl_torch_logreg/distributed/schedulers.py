@@ -98,7 +98,7 @@ class ClusterScheduler(Scheduler):
         wait(first_blocks)
         workers_by_key, thread_counts = client.who_has(first_blocks), client.nthreads()
         keys = [first_block.key for first_block in first_blocks]
-        bytes_by_key = client.nbytes(keys, summary=False)
+        bytes_by_key = client.nbytes(summary=False)  # a key that was just released would raise
         by_worker: dict[str | None, list[int]] = defaultdict(list)
         for index, key in enumerate(keys):
             # A chunk that failed, or whose worker has just died, has no worker.

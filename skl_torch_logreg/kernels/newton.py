@@ -20,7 +20,7 @@ from .working_set import update_working_set
 
 _MAX_BACKTRACKS = 12
 _MAX_HESSIAN_REUSES = 15  # so that the iteration limit is not reached
-_SEPARATED_FRACTION = 1e-3  # of the initial objective
+_SEPARATED_FRACTION = 1e-4  # of the initial objective; only the torch solver reports separation
 _MAX_PASSES_PER_ITERATION = 3  # a certificate without a direction, one with it, and the step
 
 
@@ -92,15 +92,14 @@ def minimize(
     # The estimate of the gap ignores unpenalised parameters.
     always_uses_direction = has_free_coefs or tolerances.polish < 1
     value, loss = evaluate(problem, state, subset)
-    separated_value = _SEPARATED_FRACTION * value if has_free_coefs else 0.0
+    separated_value = _SEPARATED_FRACTION * value if has_free_coefs else -1.0
     iteration, stall_count = 0, 0
     needs_full_gradient = not is_continuation
     has_hessian = is_continuation  # on the current working set
     needs_hessian, needs_selection, needs_step = False, True, False
     previous_decrease = previous_estimate = damping = 0.0
     for _ in range(_MAX_PASSES_PER_ITERATION * (len(values) + 1)):
-        is_separating = 0.99 * value < loss < separated_value  # only the torch solver reports that
-        if workspace.is_cancelled[0] or is_separating or not math.isfinite(value):
+        if workspace.is_cancelled[0] or not separated_value < value < math.inf:
             break
         if needs_full_gradient:
             correlate(problem, all_parameters, state.residuals, params, gradient)

@@ -241,6 +241,8 @@ def _fit_path(data: Any, centers: Array, solver: Any, settings: Settings, output
         statistics[point, 0] = iteration_count
         statistics[point, 1] = solver.method
         statistics[point, 2] = gap / value
+        if gap == math.inf and len(free.positions) > output_count:
+            return  # collinear or separating columns would fail at every alpha
 
 
 def _create_bundle(storage: str, penalty_type: str, seconds: float, create_solver: Any) -> Bundle:

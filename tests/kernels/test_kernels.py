@@ -9,7 +9,9 @@ from numpy.testing import assert_allclose, assert_array_equal
 from pairwise import parametrize_pairs
 from reference_data import simulate
 from reference_solver import estimate_relative_gap
+from sklearn.datasets import load_wine
 from sklearn.exceptions import ConvergenceWarning
+from sklearn.preprocessing import PolynomialFeatures
 
 from skl_torch_logreg import SeparationWarning
 from skl_torch_logreg import TorchLogisticClassifier as Classifier
@@ -30,9 +32,11 @@ CASES = {
     "sparse": ("newton-cg", {"n": 500, "d": 900, "density": 0.01, "n_classes": 3}, {}),
     "lasso": ("newton-cd-gram", {"n": 300, "d": 20, "decay": 1.0}, LASSO),
     "elastic net": ("newton-cd-gram", {"n": 300, "d": 8, "n_classes": 4}, {"l1_ratio": 0.7}),
-    "working set": ("newton-cd-gram", {"n": 70, "d": 900}, LASSO),
-    "wide multinomial lasso": ("newton-cd-gram", {"n": 70, "d": 300, "n_classes": 4}, LASSO),
+    "working set": ("newton-cd-gram", {"n": 70, "d": 900}, {"l1_ratio": 1, "alpha": 6}),
+    "wide multinomial lasso": ("newton-cd", {"n": 70, "d": 300, "n_classes": 9}, LASSO),
+    "many-class lasso": ("newton-cd", {"n": 500, "d": 20, "n_classes": 30}, LASSO),
     "sparse lasso": ("newton-cd", SPARSE, {"l1_ratio": 1, "alpha": 0.5}),
+    "sparse elastic net": ("newton-cd", SPARSE | {"n_classes": 3}, {"l1_ratio": 0.7}),
 }
 
 
@@ -56,6 +60,24 @@ def test_inner_solver_proves_its_own_kind_of_problem(case, extras, dtype, get_re
     assert model.coef_.dtype == model.intercept_.dtype == dtype
     assert model.optimality_gap_ <= (1e-6 if dtype == np.float64 else 1e-5)
     assert estimate_relative_gap(model, X, y, weights) <= model.optimality_gap_ + 1e-10
+
+
+@pytest.mark.parametrize("class_count", [2, 4])
+def test_coordinate_descent_takes_a_penalised_intercept(class_count, get_results):
+    X, y = simulate(**SPARSE, n_classes=class_count)
+    model = Classifier(alpha=0.5, l1_ratio=1, solver="liblinear", intercept_scaling=0.5).fit(X, y)
+    assert get_results()[0].methods == (Method("kernel", "newton-cd"),)
+    augmented = sp.hstack((X, np.full((len(y), 1), 0.5)), format="csr")
+    expected = Classifier(alpha=0.5, l1_ratio=1, fit_intercept=False, tol=1e-8).fit(augmented, y)
+    assert_allclose(model.predict_proba(X), expected.predict_proba(augmented), atol=2e-3)
+
+
+def test_weak_lasso_on_raw_polynomials_stays_in_the_kernel(get_results):
+    X, y = load_wine(return_X_y=True)
+    X = PolynomialFeatures(include_bias=False).fit_transform(X)
+    model = Classifier(alpha=0.01, l1_ratio=1).fit(X, y)
+    assert get_results()[0].methods[-1].executor == "kernel"
+    assert estimate_relative_gap(model, X, y) < 1e-6
 
 
 def test_lasso_zeros_are_exact_if_the_first_column_has_no_penalty():
