@@ -71,8 +71,10 @@ def solve_with_torch(
         # A value of X that is not finite fails its chunk, whose problems are then fitted singly.
         with suppress(OutOfRangeError):
             data = create_data(batch.select_problems(chosen), spec, operator, device)
-            for point in np.flatnonzero(alphas):
-                start = _compute_start(result.params[chosen], alphas, point, start_count, device)
+            for point in np.flatnonzero(alphas).tolist():
+                recent = slice(max(point - 2, 0), point + 1)
+                paths = result.params[chosen, recent]
+                start = _compute_start(paths, alphas[recent], point < start_count, device)
                 objective = create_objective(data, replace(spec, alpha=float(alphas[point])))
                 objective.cache.has_orthogonal_columns = batch.has_orthogonal_columns
                 solver = Solver(objective, tolerance, start, _round if batch.is_float32 else None)
@@ -84,17 +86,14 @@ def solve_with_torch(
 
 
 def _compute_start(
-    paths: NDArray[Any], alphas: NDArray[Any], point: int, start_count: int, device: torch.device
+    paths: NDArray[Any], alphas: NDArray[Any], is_given: bool, device: torch.device
 ) -> Tensor | None:
-    """`paths` holds the solutions before `point`, and the first `start_count` starts."""
-    if point == start_count == 0:
+    """For the last of `alphas`. `paths` has the earlier solutions, and then any given start."""
+    *solutions, start = paths.swapaxes(0, 1)
+    if not (is_given or solutions):
         return None
-    first, models = max(point - 2, 0), paths[:, point]
-    if point >= start_count:
-        models = extrapolate_model(
-            [*paths[:, first:point].swapaxes(0, 1)], alphas[first : point + 1]
-        )
-    return torch.from_numpy(models).to(device).mT.flatten(1)
+    start = start if is_given else extrapolate_model(solutions, alphas)
+    return torch.from_numpy(start).to(device).mT.flatten(1)
 
 
 def _round(params: Tensor) -> Tensor:

@@ -28,6 +28,7 @@ COLLINEARITY_TOLERANCE = 1e-12
 _MIN_INDEPENDENT_PIVOT = 1e-6  # a column with a smaller pivot is replaced
 _MAX_PASSES = 4  # each resolves three more digits
 _COLUMN_CHUNK_SIZE = 64
+_NEGLIGIBLE_RIDGE_FACTOR = 1e-30  # unlike zero, it keeps the columns penalised
 _OUTLIER_RATIO = 1e4  # of a row's magnitude to the first percentile of the nonzero magnitudes
 _EXPONENT_COUNT = 2100  # of float64, subnormal numbers included
 
@@ -129,11 +130,12 @@ def find_basis(data: Data, penalty: Penalty, point: Point) -> Basis:
 
     The collinearity test compares norms, which a few rows can dominate. In that case it is repeated
     with those rows scaled down. `OutlierError` is raised if the results differ, unless they do so
-    only because `point` has saturated the other rows.
+    only because `point` has saturated the other rows, or because the ridge then outweighs them.
     """
     basis, robust = _find_bases(data, penalty, point)
     if robust is None:
         return basis
+    penalty = replace(penalty, ridge=penalty.ridge * _NEGLIGIBLE_RIDGE_FACTOR)
     if _find_bases(data, penalty, Point(point.params, min_curvature=1.0))[1] is not None:
         raise OutlierError
     return replace(robust, squared_norms=basis.squared_norms)

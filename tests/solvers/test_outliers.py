@@ -10,8 +10,9 @@ from scipy.optimize import minimize
 from scipy.sparse import csr_array
 from scipy.special import expit, logsumexp
 from sklearn.exceptions import ConvergenceWarning
+from sklearn.preprocessing import PolynomialFeatures
 
-from skl_torch_logreg import LogisticRegression
+from skl_torch_logreg import LogisticRegression, TorchOrdinalClassifier
 
 
 def compute_objective(model, X, y, alpha, l1_ratio):
@@ -56,6 +57,15 @@ def test_gap_bounds_the_improvement_under_outliers(seed):
     for candidate in generate_candidates(model, X, y, is_outlier):
         improvement = 1 - compute_objective(candidate, X, y, *penalty) / value
         assert not improvement > model.optimality_gap_ + 1e-12
+
+
+@pytest.mark.parametrize("seed", [0, 2, 3])
+def test_skewed_collinear_columns_under_a_ridge_are_no_outliers(seed):
+    rng = np.random.default_rng(seed)
+    rate, (price, other) = rng.lognormal(-2, 2.5, 400), 1e4 * rng.lognormal(0, 1, (2, 400))
+    columns = np.c_[rate, price, price, other, other + 1e4]
+    X, y = PolynomialFeatures(include_bias=False).fit_transform(columns), rng.integers(3, size=400)
+    assert TorchOrdinalClassifier().fit(X, y).optimality_gap_ <= 1e-6
 
 
 @pytest.mark.parametrize("fill_row_count", [1, 150])
