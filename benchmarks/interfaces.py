@@ -76,7 +76,7 @@ def prediction_rows(layout, load, sizes):
 
 
 def grid_search(pipeline, X, y, n_jobs):
-    grid = {"logisticregression__C": [0.01, 0.1, 1, 10, 100]}
+    grid = {"logisticregression__alpha": [0.01, 0.1, 1, 10, 100]}
     GridSearchCV(pipeline, grid, n_jobs=n_jobs, error_score="raise").fit(X, y)
 
 
