@@ -47,7 +47,7 @@ class Loss(ABC):
 
     @abstractmethod
     def compute_curvature(self, logits: Tensor, min_curvature: float = 0.0) -> Curvature:
-        """`min_curvature` bounds each row's curvature per unit weight, approximately."""
+        """`min_curvature` is the floor of `scale_curvature_floor`, per unit of weight."""
 
     @abstractmethod
     def compute_margins(self, logits: Tensor) -> Tensor:

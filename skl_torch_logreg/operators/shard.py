@@ -34,7 +34,7 @@ class Point:
     """A parameter vector, with a cache of the per-row results computed at it."""
 
     params: Tensor
-    min_curvature: float = 0.0  # lower bound on each row's curvature
+    min_curvature: float = 0.0  # each row's floor, before `scale_curvature_floor`
     pruning_threshold: float = 0.0  # Hessian products may sparsify smaller curvatures
     cache: dict[tuple[Any, ...], Any] = field(default_factory=dict, repr=False)
 

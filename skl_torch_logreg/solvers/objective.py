@@ -120,7 +120,7 @@ class Objective:
         return self if dtype == self.data.dtype else replace(self, data=self.data.with_dtype(dtype))
 
     def apply_curvature_floor(self, state: State, fraction: float) -> Point:
-        """`state.point`, with each row's curvature at least `fraction` of the mean loss."""
+        """`state.point`, with a curvature floor of `fraction` of the mean loss at a zero logit."""
         floor = fraction * float(np.mean(state.value)) / self.data.total_weight
         return replace(state.point, min_curvature=floor)
 

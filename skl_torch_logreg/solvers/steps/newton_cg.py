@@ -66,12 +66,10 @@ class NewtonCG(Step):
     def estimate_gap(self, before: State, after: State, predicted_decrease: Any) -> Any:
         if after.params.ndim > 1:  # this is the only certificate of a batch
             return estimate_duality_gap(self.objective, after)
-        if np.any(predicted_decrease > 0.01 * after.value):
+        if predicted_decrease > 0.01 * after.value:
             return predicted_decrease
-        gradient = scale_problems(after.gradient, after.value**-0.5).to(self._dtype)
-        return (
-            read_scalars(vecdot(gradient, self.preconditioner.solve(gradient)))[0] / 2 * after.value
-        )
+        gradient = (after.gradient * after.value**-0.5).to(self._dtype)
+        return vecdot(gradient, self.preconditioner.solve(gradient)).item() / 2 * after.value
 
     def _should_stop_cg(self, relative_target_gap: float, cg_state: CGState) -> bool:
         """Nash's truncation test, with a forcing term that decreases near the optimum.
