@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 from sklearn.exceptions import ConvergenceWarning
 from torch import Tensor
 
@@ -37,7 +38,11 @@ _FIT_TOL_FACTOR = 0.01
 
 
 def fit_differentiable(
-    X: Tensor, y: Any, alpha: Any = 1.0, sample_weight: Any = None, tol: float = 1e-4
+    X: Tensor,
+    y: ArrayLike,
+    alpha: float | Tensor = 1.0,
+    sample_weight: ArrayLike | None = None,
+    tol: float = 1e-4,
 ) -> tuple[Tensor, Tensor]:
     """Fit a ridge logistic regression, with gradients for `X`, `alpha` and `sample_weight`.
 
@@ -48,6 +53,7 @@ def fit_differentiable(
     Parameters
     ----------
     X : dense tensor of shape (n, d) or (B, n, d)
+        The features.
     y : tensor or array-like of shape (n,) or (B, n)
         The classes are its sorted distinct values. Each problem needs a row with a positive weight
         in every class.
@@ -62,10 +68,20 @@ def fit_differentiable(
     Returns
     -------
     coef : tensor of shape (k, d) or (B, k, d)
-        k is 1 for two classes, and otherwise the number of classes. It is on the device of `X`,
-        and is float32 if `X` is float32 or half precision, and otherwise float64.
+        The coefficients. k is 1 for two classes, and otherwise the number of classes. They are on
+        the device of `X`, in float32 if `X` is float32 or half precision, and otherwise in float64.
     intercept : tensor of shape (k,) or (B, k)
-        With more than two classes, it sums to zero.
+        The intercepts. With more than two classes, they sum to zero.
+
+    Examples
+    --------
+    >>> import torch
+    >>> from skl_torch_logreg import fit_differentiable
+    >>> X, alpha = torch.tensor([[-1.0], [1.0]]), torch.tensor(1.0, requires_grad=True)
+    >>> coef, intercept = fit_differentiable(X, [0, 1], alpha)
+    >>> coef.sum().backward()
+    >>> print(f"{coef.item():.3f} {alpha.grad:.3f}")
+    0.675 -0.466
     """
     if not (isinstance(tol, Real) and 0 <= tol < math.inf):
         raise ValueError(f"tol must be a finite number that is not negative. Got {tol!r}.")

@@ -3,18 +3,37 @@
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 from sklearn.metrics import make_scorer
 from sklearn.utils.validation import check_consistent_length
 
 from .lazy_imports import to_host
 from .problem.targets import factorize, read_weights
+from .type_aliases import Label
 
 __all__ = ["Concordance", "concordance", "ks_scorer", "ks_statistic", "somers_d", "somers_d_scorer"]
 
 
 class Concordance(NamedTuple):
-    """Fractions of all pairs of one positive and one negative row. The first three sum to one."""
+    """Fractions of all pairs of one positive and one negative row.
+
+    Parameters
+    ----------
+    concordant : float
+        The fraction in which the positive row has the higher score.
+    discordant : float
+        The fraction in which it has the lower score.
+    tied : float
+        The fraction with equal scores. These three sum to one.
+    somers_d : float
+        The difference `concordant - discordant`.
+
+    Examples
+    --------
+    >>> from skl_torch_logreg.metrics import concordance
+    >>> concordance([0, 0, 1], [0.2, 0.7, 0.7]).tied
+    0.5
+    """
 
     concordant: float
     discordant: float
@@ -23,20 +42,39 @@ class Concordance(NamedTuple):
 
 
 def ks_statistic(
-    y_true: Any, y_score: Any, *, sample_weight: Any = None, pos_label: Any = None
+    y_true: ArrayLike,
+    y_score: ArrayLike,
+    *,
+    sample_weight: ArrayLike | None = None,
+    pos_label: Label = None,
 ) -> float:
-    """Return the maximum absolute difference between the two classes' empirical CDFs of scores.
+    """Compute the Kolmogorov-Smirnov distance between the two classes' scores.
+
+    It is two-sided, as in `scipy.stats.ks_2samp`, so a reversed ranking scores as well as the right
+    one.
 
     Parameters
     ----------
     y_true : array-like of shape (n_samples,)
         Labels of two classes.
     y_score : array-like of shape (n_samples,)
-        Probabilities or decision scores of the positive class.
+        Probabilities or decision scores of the positive class. Only equal ones are ties.
     sample_weight : array-like of shape (n_samples,), default=None
-        Weights count as repeated rows.
+        A weight of k counts a row k times.
     pos_label : label, default=None
-        The positive class. By default the greater label, as in `classes_[1]`.
+        The positive class. By default it is the greater label, as in `classes_[1]`.
+
+    Returns
+    -------
+    float
+        The maximum absolute difference between the classes' empirical distribution functions, from
+        0 to 1.
+
+    Examples
+    --------
+    >>> from skl_torch_logreg.metrics import ks_statistic
+    >>> ks_statistic([0, 0, 1, 1], [0.1, 0.4, 0.35, 0.8])
+    0.5
     """
     positive_pmf, negative_pmf = _compute_score_distributions(
         y_true, y_score, sample_weight, pos_label
@@ -45,11 +83,37 @@ def ks_statistic(
 
 
 def concordance(
-    y_true: Any, y_score: Any, *, sample_weight: Any = None, pos_label: Any = None
+    y_true: ArrayLike,
+    y_score: ArrayLike,
+    *,
+    sample_weight: ArrayLike | None = None,
+    pos_label: Label = None,
 ) -> Concordance:
-    """Return the fractions of pairs whose positive row has the higher, lower or same score.
+    """Compute the fractions of pairs whose positive row has the higher, lower or same score.
 
-    The parameters are those of `ks_statistic`. A pair's weight is the product of its rows' weights.
+    A pair's weight is the product of its rows' weights.
+
+    Parameters
+    ----------
+    y_true : array-like of shape (n_samples,)
+        Labels of two classes.
+    y_score : array-like of shape (n_samples,)
+        Probabilities or decision scores of the positive class. Only equal ones are ties.
+    sample_weight : array-like of shape (n_samples,), default=None
+        A weight of k counts a row k times.
+    pos_label : label, default=None
+        The positive class. By default it is the greater label, as in `classes_[1]`.
+
+    Returns
+    -------
+    Concordance
+        The three fractions, and Somers' D.
+
+    Examples
+    --------
+    >>> from skl_torch_logreg.metrics import concordance
+    >>> concordance([0, 0, 1, 1], [0.1, 0.4, 0.35, 0.8])
+    Concordance(concordant=0.75, discordant=0.25, tied=0.0, somers_d=0.5)
     """
     positive_pmf, negative_pmf = _compute_score_distributions(
         y_true, y_score, sample_weight, pos_label
@@ -65,11 +129,36 @@ def concordance(
 
 
 def somers_d(
-    y_true: Any, y_score: Any, *, sample_weight: Any = None, pos_label: Any = None
+    y_true: ArrayLike,
+    y_score: ArrayLike,
+    *,
+    sample_weight: ArrayLike | None = None,
+    pos_label: Label = None,
 ) -> float:
-    """Return `concordant - discordant`, which is 2 AUC - 1, the Gini coefficient of credit scoring.
+    """Compute Somers' D, which is the Gini coefficient of credit scoring.
 
-    The parameters are those of `ks_statistic`.
+    Parameters
+    ----------
+    y_true : array-like of shape (n_samples,)
+        Labels of two classes.
+    y_score : array-like of shape (n_samples,)
+        Probabilities or decision scores of the positive class. Only equal ones are ties.
+    sample_weight : array-like of shape (n_samples,), default=None
+        A weight of k counts a row k times.
+    pos_label : label, default=None
+        The positive class. By default it is the greater label, as in `classes_[1]`.
+
+    Returns
+    -------
+    float
+        The fraction of concordant pairs minus that of discordant ones, from -1 to 1. It equals
+        `2 * AUC - 1`.
+
+    Examples
+    --------
+    >>> from skl_torch_logreg.metrics import somers_d
+    >>> somers_d([0, 0, 1, 1], [0.1, 0.4, 0.35, 0.8])
+    0.5
     """
     return concordance(y_true, y_score, sample_weight=sample_weight, pos_label=pos_label).somers_d
 

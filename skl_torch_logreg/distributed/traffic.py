@@ -8,11 +8,29 @@ from dataclasses import dataclass
 
 @dataclass
 class Traffic:
-    """Counts of requests and replies, excluding Dask's protocol overhead."""
+    """Counts of requests and replies, excluding Dask's protocol overhead.
 
-    rounds: int = 0  # blocking request-reply cycles of the client
+    Parameters
+    ----------
+    rounds : int
+        The number of blocking request-reply cycles of the client.
+    tasks : int
+        The number of tasks in all the rounds.
+    bytes_sent : int
+        The size of the requests, each of which counts once for each task that receives it.
+    bytes_received : int
+        The size of the replies that reach the client.
+
+    Examples
+    --------
+    >>> from skl_torch_logreg.distributed import Traffic
+    >>> Traffic()
+    Traffic(rounds=0, tasks=0, bytes_sent=0, bytes_received=0)
+    """
+
+    rounds: int = 0
     tasks: int = 0
-    bytes_sent: int = 0  # a request counts once for each task that receives it
+    bytes_sent: int = 0
     bytes_received: int = 0
 
 
@@ -21,7 +39,24 @@ _current_traffic: ContextVar[Traffic | None] = ContextVar("traffic", default=Non
 
 @contextmanager
 def measure_traffic() -> Iterator[Traffic]:
-    """Count the messages of the fits that this thread makes inside the block."""
+    """Count the messages of the Dask fits that this thread makes inside a `with` block.
+
+    Yields
+    ------
+    Traffic
+        The counters, which each fit increases.
+
+    Examples
+    --------
+    >>> import dask.array as da
+    >>> from skl_torch_logreg import LogisticRegression
+    >>> from skl_torch_logreg.distributed import measure_traffic
+    >>> X = da.random.default_rng(0).normal(size=(1000, 2), chunks=(500, 2))
+    >>> with measure_traffic() as traffic:
+    ...     model = LogisticRegression().fit(X, X[:, 0] > 0)
+    >>> traffic.rounds > 0
+    True
+    """
     traffic = Traffic()
     token = _current_traffic.set(traffic)
     try:

@@ -8,7 +8,7 @@ from numbers import Real
 from typing import Any, ClassVar
 
 import numpy as np
-import torch
+from numpy.typing import ArrayLike
 
 from ..problem.dataset import Dataset
 from ..problem.devices import CPU
@@ -16,15 +16,27 @@ from ..problem.features import require_in_process, to_solver_matrix
 from ..problem.memory import require_memory
 from ..problem.shard_lists import require_single_matrix
 from ..problem.spec import ModelSpecification
+from ..public_path import use_public_path
 from ..sklearn_private import StrOptions
+from ..type_aliases import (
+    Bounds,
+    Callbacks,
+    ClassWeight,
+    Device,
+    FeatureGroups,
+    PerFeature,
+    PriorCoef,
+    Seed,
+)
 from .base import EXACT_SOLVERS, STOCHASTIC_SOLVERS
 from .coefficients import LogisticCoefficients
 from .one_vs_rest import BinaryLabels, fit_binary_models
 from .single_model import SingleModelEstimator
 
 
+@use_public_path
 class TorchLogisticClassifier(SingleModelEstimator, LogisticCoefficients):
-    """Logistic regression: a replacement for scikit-learn's that reaches the optimum by default.
+    """Binary and multinomial logistic regression, fitted to its certified optimum.
 
     It minimises `sum(weight * loss) + alpha * (r * |coef|_1 + (1 - r) / 2 * |coef|^2)`, where `r`
     is `l1_ratio`.
@@ -36,9 +48,9 @@ class TorchLogisticClassifier(SingleModelEstimator, LogisticCoefficients):
     alpha : float, default=1.0
         The strength of the penalty. Zero is no penalty.
     C : float, optional
-        `1 / alpha`. Set either `alpha` or `C`.
+        The inverse of `alpha`. Set either `alpha` or `C`.
     l1_ratio : float, default=0.0
-        The L1 fraction of the penalty, from 0 to 1.
+        The L1 fraction of the penalty, from 0 (a ridge) to 1 (a lasso).
     dual : bool, default=False
         Accepted and ignored. It does not change the model.
     tol : float, default=1e-4
@@ -53,74 +65,91 @@ class TorchLogisticClassifier(SingleModelEstimator, LogisticCoefficients):
     random_state : int, RandomState or None, default=None
         Seeds the mini-batches and the validation split. The exact solvers are deterministic.
     solver : str, default="auto"
-        "auto" and all of scikit-learn's names choose an exact method from the problem's shape.
+        With "auto" or any of scikit-learn's names, the problem's shape selects an exact method.
         "sgd" and "adam" train by mini-batches.
     max_iter : int, default=100
         The iteration limit of an exact solver, or the number of epochs.
     verbose : int, default=0
-        1 shows a progress bar.
+        A positive value shows a progress bar.
     warm_start : bool, default=False
-        Start from the previous fit, if it had the same classes and columns.
+        Whether to start from the previous fit, if it had the same classes and columns.
     n_jobs : int, default=None
         Accepted and ignored. `torch.set_num_threads` sets the number of threads.
     device : str or torch.device, default="auto"
-        "auto", "cpu", "cuda" or "cuda:N".
+        One of "auto", "cpu", "cuda" and "cuda:N". "auto" uses a GPU if that is likely to be faster,
+        and continues on the CPU if it fails.
     penalty_factor : array-like of shape (n_features,) or dict by column name, default=None
         Scales each feature's penalty. Zero leaves a feature unpenalised.
     bounds : (lower, upper) or dict of such pairs by column name, default=None
-        Each side is None, a number, one value per feature, or a dict by column name.
-    feature_groups : array-like, dict or function of a column's name, or "terms", default=None
-        Each column's group label. A group's L1 term is `sqrt(n_columns) * norm(coef[:, group])`,
-        so its columns enter the model together. "terms" groups by the terms of a `Formula`.
-    prior_coef : array-like of the shape of `coef_`, or dict or function of a name, default=None
-        The penalty applies to `coef_ - prior_coef`, and so shrinks towards these values.
+        Limits on the coefficients. Each side is None, a number, one value for each feature, or a
+        dict by column name.
+    feature_groups : array-like of shape (n_features,), dict, callable or "terms", default=None
+        Each column's group label. A dict or a function maps a column's name to it, and "terms"
+        groups by the terms of a `Formula`. A group's L1 term is
+        `sqrt(n_columns) * norm(coef[:, group])`, so its columns enter the model together.
+    prior_coef : array-like of the shape of `coef_`, dict or callable, default=None
+        The penalty applies to `coef_ - prior_coef`, and so shrinks towards these values. A dict or
+        a function maps a column's name to its value.
     prior_intercept : array-like of the shape of `intercept_`, default=None
         With `prior_coef`, the penalty also applies to `intercept_ - prior_intercept`.
     prior_classes : array-like of shape (n_classes,), default=None
         The sorted labels that become `classes_`, even if y lacks some. `update_model` sets all
         three priors.
     firth : bool, default=False
-        Firth's bias reduction, for two classes and `alpha=0`.
+        Whether to apply Firth's bias reduction, which needs two classes and `alpha=0`.
     lr : float or "auto", default="auto"
         The learning rate of "sgd" and "adam", on standardised features.
     batch_size : int or "auto", default="auto"
-        Rows per mini-batch of "sgd" and "adam". -1 is all rows.
+        The number of rows in a mini-batch of "sgd" and "adam". -1 is all the rows.
     callbacks : list of skorch callbacks, default=None
         Called before and after each epoch. Their changes to the module take effect.
     validation_fraction : float, default=None
         The fraction of rows held out for `valid_loss` and `valid_acc` in `history_`.
     target_type : {"labels", "multilabel", "proportions"}, default="labels"
-        The type of y. "multilabel" is a matrix of 0 and 1, and fits one binary model per column.
+        The type of y. "multilabel" is a matrix of 0 and 1, and fits a binary model for each column.
         "proportions" is a vector of values from 0 to 1, or a matrix whose rows sum to one.
     multi_class : {"auto", "multinomial", "ovr"}, default="auto"
-        "ovr" fits each of three or more classes against the rest. "multinomial" differs from
-        "auto" only for two classes, where it halves the ridge, as it did in scikit-learn.
+        With "ovr", each of three or more classes is fitted against the rest. "multinomial" differs
+        from "auto" only for two classes, where it halves the ridge, as it did in scikit-learn.
 
     Attributes
     ----------
     classes_ : ndarray of shape (n_classes,)
+        The labels, sorted. The columns of `predict_proba` follow this order.
     coef_ : ndarray of shape (1, n_features) or (n_classes, n_features)
+        The coefficients, in the units of X. For two classes, those of the log-odds of
+        `classes_[1]`.
     intercept_ : ndarray of shape (1,) or (n_classes,)
+        The intercepts, which are zero if `fit_intercept` is False.
     n_iter_ : ndarray of shape (1,)
-        With a binary model for each label or class, it has an entry for each.
+        The number of iterations. With a binary model for each label or class, it has an entry for
+        each.
     optimality_gap_ : float
         A certified upper bound on `(objective - minimum) / objective` for these coefficients. It is
-        NaN after mini-batches, for Firth's model, for separated data, and if over 6,000
-        parameters have no penalty.
+        NaN after mini-batches, for Firth's model, for separated data, and if over 6,000 parameters
+        have no penalty.
     n_features_in_ : int
+        The number of columns of X.
     feature_names_in_ : ndarray of shape (n_features,)
-        Only if X had column names.
+        The names of the columns, if X had them.
     solver_ : str
-        The method that finished the fit.
+        The method that finished the fit, by the nearest of scikit-learn's solver names.
     device_ : str
-        The device of the fit.
+        The device on which the fit ran.
     history_ : skorch.history.History
-        One row per iteration.
-    net_ : skorch.NeuralNet
-    module_ : torch.nn.Module
-    """
+        One row for each iteration or epoch.
 
-    __module__ = "skl_torch_logreg"  # pickles name the public path, which will not move
+    Examples
+    --------
+    >>> from sklearn.datasets import load_breast_cancer
+    >>> from skl_torch_logreg import TorchLogisticClassifier
+    >>> X, y = load_breast_cancer(return_X_y=True)
+    >>> model = TorchLogisticClassifier().fit(X, y)
+    >>> model.optimality_gap_ < 1e-6
+    True
+    >>> model.predict(X[[0, 20]])
+    array([0, 1])
+    """
 
     _parameter_constraints: ClassVar[dict[str, Any]] = {
         **SingleModelEstimator._parameter_constraints,
@@ -144,24 +173,24 @@ class TorchLogisticClassifier(SingleModelEstimator, LogisticCoefficients):
         tol: float = 1e-4,
         fit_intercept: bool = True,
         intercept_scaling: float | str = 1,
-        class_weight: dict[Any, float] | str | None = None,
-        random_state: int | np.random.RandomState | None = None,
+        class_weight: ClassWeight = None,
+        random_state: Seed = None,
         solver: str = "auto",
         max_iter: int = 100,
         verbose: int = 0,
         warm_start: bool = False,
         n_jobs: int | None = None,
-        device: "str | torch.device" = "auto",
-        penalty_factor: Any = None,
-        bounds: Any = None,
-        feature_groups: Any = None,
-        prior_coef: Any = None,
-        prior_intercept: Any = None,
-        prior_classes: Any = None,
+        device: Device = "auto",
+        penalty_factor: PerFeature = None,
+        bounds: Bounds = None,
+        feature_groups: FeatureGroups = None,
+        prior_coef: PriorCoef = None,
+        prior_intercept: ArrayLike | None = None,
+        prior_classes: ArrayLike | None = None,
         firth: bool = False,
         lr: float | str = "auto",
         batch_size: int | str = "auto",
-        callbacks: list[Any] | None = None,
+        callbacks: Callbacks = None,
         validation_fraction: float | None = None,
         target_type: str = "labels",
         multi_class: str = "auto",

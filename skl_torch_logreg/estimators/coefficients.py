@@ -13,6 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.sparse import issparse
 from sklearn import linear_model
+from sklearn.base import ClassifierMixin
 from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted
 from torch import Tensor
@@ -55,12 +56,17 @@ class LogisticCoefficients(LogisticEstimator):
         """`alpha` and `l1_ratio` for each binary model of a multilabel or one-vs-rest model."""
         return [self._get_fitted_penalty()] * len(self.classes_)
 
-    def to_sklearn(self) -> Any:
-        """A fitted scikit-learn model that predicts the same.
+    def to_sklearn(self) -> ClassifierMixin:
+        """Convert to a fitted scikit-learn model that predicts the same.
 
-        It is a `LogisticRegression`, or a `OneVsRestClassifier` of one for each label or class.
-        A single label gives a `ClassifierChain`. If this model has an option that scikit-learn
-        lacks, such as `bounds`, the result's `fit` raises.
+        If this model has an option that scikit-learn lacks, such as `bounds`, the result's `fit`
+        raises an error.
+
+        Returns
+        -------
+        sklearn.linear_model.LogisticRegression
+            Or a `OneVsRestClassifier` with one for each label or class. A single label gives a
+            `ClassifierChain`.
         """
         check_is_fitted(self)
         alpha, l1_ratio = self._get_fitted_penalty()

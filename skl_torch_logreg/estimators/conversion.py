@@ -41,8 +41,8 @@ _UNSUPPORTED_TEMPLATE_VALUES = (
 )
 
 
-def convert_to_sklearn(estimator: Any) -> Any:
-    """A deep copy in which scikit-learn's classifiers replace this package's, at any depth.
+def convert_to_sklearn(estimator: BaseEstimator) -> BaseEstimator:
+    """Make a deep copy in which scikit-learn's classifiers replace this package's, at any depth.
 
     A fitted classifier becomes its `to_sklearn()`, so the copy predicts the same. An unfitted one,
     such as the template of a search, becomes an unfitted one with the same penalty.
@@ -52,12 +52,26 @@ def convert_to_sklearn(estimator: Any) -> Any:
     estimator : estimator
         For example a Pipeline, a search or a calibrator. It is not modified.
 
+    Returns
+    -------
+    estimator
+        The copy.
+
     Raises
     ------
     TypeError
         If it contains a `TorchOrdinalClassifier`, which scikit-learn has no class for, or a
         one-vs-rest model with a dict as `class_weight`. Also if it is unfitted and has an option
         that scikit-learn lacks, such as `bounds`. If it is fitted, the copy raises on a refit.
+
+    Examples
+    --------
+    >>> from sklearn.pipeline import make_pipeline
+    >>> from sklearn.preprocessing import StandardScaler
+    >>> from skl_torch_logreg import LogisticRegression, convert_to_sklearn
+    >>> pipeline = make_pipeline(StandardScaler(), LogisticRegression()).fit([[0], [1]], [0, 1])
+    >>> type(convert_to_sklearn(pipeline)[-1])
+    <class 'sklearn.linear_model._logistic.LogisticRegression'>
     """
     token = CONVERSION_ROOT.set(estimator)
     try:

@@ -13,7 +13,7 @@ from typing import Any, ClassVar, Self
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 from sklearn.callback import CallbackSupportMixin
 from sklearn.metrics import get_scorer, get_scorer_names
 from sklearn.model_selection import check_cv
@@ -34,7 +34,21 @@ from ..problem.spec import ModelSpecification, is_unset
 from ..problem.targets import compute_class_weights
 from ..problem.trainer import ExactTrainer
 from ..problem.training_set import TrainingSet
+from ..public_path import use_public_path
 from ..sklearn_private import Interval, StrOptions, fit_context
+from ..type_aliases import (
+    Bounds,
+    ClassWeight,
+    Device,
+    FeatureGroups,
+    Features,
+    PenaltyGrid,
+    PerFeature,
+    PriorCoef,
+    Scoring,
+    Seed,
+    Splits,
+)
 from .base import EXACT_SOLVERS, LogisticEstimator
 from .coefficients import LogisticCoefficients
 from .convergence import warn_unless_converged
@@ -55,7 +69,6 @@ from .one_vs_rest import BinaryLabels
 from .search import CrossValidator, SearchResult
 from .search_parameters import (
     APPROXIMATE_LOO,
-    SHARED_PARAMETERS_DOC,
     resolve_grid,
     validate_leave_one_out,
     validate_number_list,
@@ -64,37 +77,131 @@ from .search_parameters import (
 _GRID_CONSTRAINTS = [Interval(Integral, 1, None, closed="left"), "array-like", StrOptions({"auto"})]
 
 
+@use_public_path
 class TorchLogisticClassifierCV(LogisticCoefficients):
-    __doc__ = f"""Logistic regression with `alpha` and `l1_ratio` chosen by cross-validation.
+    """Logistic regression with `alpha` and `l1_ratio` chosen by cross-validation.
+
+    Each fit on each fold reaches its certified optimum.
 
     Parameters
     ----------
-    l1_ratios : list of floats, default=(0.0,)
-        The values of `l1_ratio` to try, from 0 to 1.
-    scoring : str or callable, default="neg_log_loss"
+    alphas : int, array-like of shape (n_alphas,) or "auto", default=10
+        The values of `alpha` to try, or how many to space in log scale from 1e4 to 1e-4. "auto"
+        takes a fine grid from the data, which for a lasso starts where the first coefficient
+        enters. It continues for as long as its weakest penalty scores best.
+    Cs : int, array-like of shape (n_alphas,) or "auto", optional
+        The same grid, given as `1 / alpha`. Set either `alphas` or `Cs`.
+    l1_ratios : array-like of shape (n_l1_ratios,), default=(0.0,)
+        The values of `l1_ratio` to try, from 0 (a ridge) to 1 (a lasso).
+    fit_intercept : bool, default=True
+        Whether to add an intercept, which by default is not penalised.
+    cv : int, splitter, iterable of splits or "approximate_loo", default=None
+        The default is five stratified folds, or fewer if no class has five rows. Multilabel targets
+        share one set of folds, which are not stratified. "approximate_loo" fits one path, and
+        scores an estimate of each row's leave-one-out prediction as a single fold.
+    dual : bool, default=False
+        Accepted and ignored. It does not change the model.
+    scoring : str, callable or None, default="neg_log_loss"
         The score to maximise, which `score` uses too. None is accuracy.
-    weight_type : {{"auto", "frequency", "sampling"}}, default="auto"
+    solver : str, default="auto"
+        With "auto" or any of scikit-learn's names, the problem's shape selects an exact method.
+    tol : float, default=1e-4
+        The default gives a relative optimality gap of at most 1e-6 (1e-5 in float32). The gap
+        scales with `tol**2`, down to rounding error.
+    max_iter : int, default=100
+        The iteration limit of each fit.
+    class_weight : dict or "balanced", default=None
+        Multiplies the sample weights by class, in the fits and in the test scores. "balanced" is
+        computed once, from all the rows.
+    n_jobs : int, default=None
+        The number of threads for folds that are fitted one by one. It does not change the result.
+    verbose : int, default=0
+        A positive value shows a progress bar.
+    refit : bool or "1se", default=True
+        True keeps the fit to all the rows at the best mean score, and "1se" the one at the largest
+        `alpha` within one standard error of that score. False averages each fold's best model.
+    intercept_scaling : float, default=1
+        With `solver="liblinear"`, `intercept_ / intercept_scaling` is penalised.
+    random_state : int, RandomState or None, default=None
+        Seeds the folds of `weight_type="frequency"`. It has no other effect.
+    device : str or torch.device, default="auto"
+        One of "auto", "cpu", "cuda" and "cuda:N". "auto" uses a GPU if that is likely to be faster,
+        and continues on the CPU if it fails.
+    penalty_factor : array-like of shape (n_features,) or dict by column name, default=None
+        Scales each feature's penalty. Zero leaves a feature unpenalised.
+    bounds : (lower, upper) or dict of such pairs by column name, default=None
+        Limits on the coefficients. Each side is None, a number, one value for each feature, or a
+        dict by column name.
+    feature_groups : array-like of shape (n_features,), dict, callable or "terms", default=None
+        Each column's group label. A dict or a function maps a column's name to it, and "terms"
+        groups by the terms of a `Formula`. A group's L1 term is
+        `sqrt(n_columns) * norm(coef[:, group])`, so its columns enter the model together.
+    prior_coef : array-like of the shape of `coef_`, dict or callable, default=None
+        The penalty applies to `coef_ - prior_coef`, and so shrinks towards these values. A dict or
+        a function maps a column's name to its value.
+    target_type : {"labels", "multilabel", "proportions"}, default="labels"
+        The type of y. "multilabel" is a matrix of 0 and 1, and selects a penalty for each column.
+        "proportions" is a vector of values from 0 to 1, or a matrix whose rows sum to one.
+    weight_type : {"auto", "frequency", "sampling"}, default="auto"
         What a fold holds out. "frequency" splits the k observations that a weight of k counts, and
         "sampling" holds out whole rows. "auto" is "sampling", but raises an error if the data are
         evidently a frequency table.
-{SHARED_PARAMETERS_DOC}
+
     Attributes
     ----------
+    classes_ : ndarray of shape (n_classes,)
+        The labels, sorted. The columns of `predict_proba` follow this order.
+    coef_ : ndarray of shape (1, n_features) or (n_classes, n_features)
+        The coefficients, in the units of X. For two classes, those of the log-odds of
+        `classes_[1]`.
+    intercept_ : ndarray of shape (1,) or (n_classes,)
+        The intercepts, which are zero if `fit_intercept` is False.
     alpha_, C_, l1_ratio_ : float
-    alphas_, Cs_, l1_ratios_ : ndarray
-    scores_, n_iter_ : ndarray of shape (n_folds, n_l1_ratios, n_alphas)
+        The selected penalty.
+    alphas_, Cs_ : ndarray of shape (n_alphas,)
+        The strengths that were tried.
+    l1_ratios_ : ndarray of shape (n_l1_ratios,)
+        The L1 fractions that were tried.
+    scores_ : ndarray of shape (n_folds, n_l1_ratios, n_alphas)
+        Each fold's test score at each penalty.
     coefs_paths_ : ndarray of shape (n_folds, n_l1_ratios, n_alphas, 1 or n_classes, n_features + 1)
-        The intercept comes last, if there is one.
+        Each fold's model at each penalty. The intercept comes last, if there is one.
+    n_iter_ : ndarray of shape (n_folds, n_l1_ratios, n_alphas)
+        The number of iterations of each model in `coefs_paths_`.
     optimality_gaps_ : ndarray of shape (n_folds, n_l1_ratios, n_alphas)
         The `optimality_gap_` of each model in `coefs_paths_`, on its fold's training rows.
     coef_path_ : ndarray of shape (n_l1_ratios, n_alphas, 1 or n_classes, n_features)
+        The coefficients that are fitted to all the rows, at each penalty.
     intercept_path_ : ndarray of shape (n_l1_ratios, n_alphas, 1 or n_classes)
-        The fits to all the rows.
+        The intercepts of `coef_path_`.
+    optimality_gap_ : float
+        A certified upper bound on `(objective - minimum) / objective` for these coefficients.
+    n_features_in_ : int
+        The number of columns of X.
+    feature_names_in_ : ndarray of shape (n_features,)
+        The names of the columns, if X had them.
+    solver_ : str
+        The method that finished the fit, by the nearest of scikit-learn's solver names.
+    device_ : str
+        The device on which the fit ran.
+    history_ : skorch.history.History
+        One row for each iteration or epoch.
 
-    The other attributes are those of `TorchLogisticClassifier`, for the final model. With
-    `target_type="multilabel"`, all those above but `l1_ratios_` have a leading label axis.
+    Notes
+    -----
+    With `target_type="multilabel"`, the attributes from `alpha_` to `intercept_path_`, except
+    `l1_ratios_`, have a leading label axis.
+
+    Examples
+    --------
+    >>> from sklearn.datasets import load_breast_cancer
+    >>> from sklearn.preprocessing import scale
+    >>> from skl_torch_logreg import TorchLogisticClassifierCV
+    >>> X, y = load_breast_cancer(return_X_y=True)
+    >>> search = TorchLogisticClassifierCV(alphas=[100, 1, 0.01]).fit(scale(X), y)
+    >>> search.alpha_, search.scores_.shape
+    (1.0, (5, 1, 3))
     """
-    __module__ = "skl_torch_logreg"  # pickles name the public path, which will not move
 
     _parameter_constraints: ClassVar[dict[str, Any]] = {
         **LogisticEstimator._parameter_constraints,
@@ -117,27 +224,27 @@ class TorchLogisticClassifierCV(LogisticCoefficients):
     def __init__(
         self,
         *,
-        alphas: Any = 10,
-        Cs: Any = "deprecated",
-        l1_ratios: Any = (0.0,),
+        alphas: PenaltyGrid = 10,
+        Cs: PenaltyGrid = "deprecated",
+        l1_ratios: ArrayLike | None = (0.0,),
         fit_intercept: bool = True,
-        cv: Any = None,
+        cv: Splits | None = None,
         dual: bool | str = False,
-        scoring: Any = "neg_log_loss",
+        scoring: Scoring = "neg_log_loss",
         solver: str = "auto",
         tol: float = 1e-4,
         max_iter: int = 100,
-        class_weight: dict[Any, float] | str | None = None,
+        class_weight: ClassWeight = None,
         n_jobs: int | None = None,
         verbose: int = 0,
         refit: bool | str = True,
         intercept_scaling: float | str = 1.0,
-        random_state: int | np.random.RandomState | None = None,
-        device: "str | torch.device" = "auto",
-        penalty_factor: Any = None,
-        bounds: Any = None,
-        feature_groups: Any = None,
-        prior_coef: Any = None,
+        random_state: Seed = None,
+        device: Device = "auto",
+        penalty_factor: PerFeature = None,
+        bounds: Bounds = None,
+        feature_groups: FeatureGroups = None,
+        prior_coef: PriorCoef = None,
         target_type: str = "labels",
         weight_type: str = "auto",
     ) -> None:
@@ -166,10 +273,31 @@ class TorchLogisticClassifierCV(LogisticCoefficients):
         self.weight_type = weight_type
 
     @fit_context
-    def fit(self, X: Any, y: Any = None, sample_weight: Any = None, **params: Any) -> Self:
-        """Score the grid on each fold, then fit the best point.
+    def fit(
+        self,
+        X: Features,
+        y: ArrayLike | None = None,
+        sample_weight: ArrayLike | None = None,
+        **params: object,
+    ) -> Self:
+        """Score the grid on each fold, and then fit the selected penalty.
 
-        With metadata routing on, `params` go to the splitter (`groups`), the scorer and callbacks.
+        Parameters
+        ----------
+        X : {array-like, sparse matrix, DataFrame, tensor} of shape (n_samples, n_features)
+            The features.
+        y : array-like of shape (n_samples,) or (n_samples, n_classes)
+            The labels, or the matrix or proportions that `target_type` selects.
+        sample_weight : array-like of shape (n_samples,), default=None
+            Each row's weight, in the fits and in the test scores.
+        **params : dict
+            With metadata routing enabled, the metadata for the splitter, such as `groups`, and for
+            the scorer and the callbacks.
+
+        Returns
+        -------
+        Self
+            The fitted estimator.
         """
         l1_ratios = validate_number_list(
             "l1_ratios", self._get_l1_ratios(), lambda r: 0 <= r <= 1, "from 0 to 1"
@@ -313,8 +441,27 @@ class TorchLogisticClassifierCV(LogisticCoefficients):
             self.C_ = float(self.Cs_[indices].mean())
             self.alpha_ = 1 / self.C_
 
-    def score(self, X: Any, y: Any, sample_weight: Any = None, **params: Any) -> float:
-        """The score that `scoring` names, or for multilabel targets its mean over the labels."""
+    def score(
+        self, X: Features, y: ArrayLike, sample_weight: ArrayLike | None = None, **params: object
+    ) -> float:
+        """Compute the score that `scoring` names.
+
+        Parameters
+        ----------
+        X : {array-like, sparse matrix, DataFrame, tensor} of shape (n_samples, n_features)
+            The features.
+        y : array-like of shape (n_samples,) or (n_samples, n_classes)
+            The true targets, as for `fit`.
+        sample_weight : array-like of shape (n_samples,), default=None
+            Each row's weight in the score.
+        **params : dict
+            With metadata routing enabled, the metadata for the scorer.
+
+        Returns
+        -------
+        float
+            The score, or for multilabel targets its mean over the labels.
+        """
         y = join_row_values(X, y, "y")
         sample_weight = join_row_values(X, sample_weight, "sample_weight")
         routed_params = self._route_metadata("score", to_host(sample_weight), params)
@@ -409,6 +556,13 @@ class TorchLogisticClassifierCV(LogisticCoefficients):
         return "l1" if np.all(self.l1_ratio_ == 1) else "elasticnet"
 
     def get_metadata_routing(self) -> MetadataRouter:
+        """Describe how metadata reaches the splitter, the scorer and the callbacks.
+
+        Returns
+        -------
+        sklearn.utils.metadata_routing.MetadataRouter
+            The routing of `fit` and `score`.
+        """
         splitter_mapping = MethodMapping().add(caller="fit", callee="split")
         scorer_mapping = MethodMapping().add(caller="fit", callee="score")
         scorer_mapping.add(caller="score", callee="score")

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 from sklearn.base import clone
 from sklearn.exceptions import FitFailedWarning
 
@@ -25,6 +25,7 @@ from ..problem.solve import solve
 from ..problem.solve_options import SolveOptions
 from ..problem.spec import ModelSpecification
 from ..problem.stacks import ProblemAxis, Stack, read_batches
+from ..type_aliases import Features
 from .base import LogisticEstimator
 from .convergence import WarningGroups, emit_warning, warn_unless_converged
 from .reporters import track_progress
@@ -35,39 +36,50 @@ _MEMORY_HINT = "Fit fewer problems at a time."
 
 def fit_many[Estimator: LogisticEstimator](
     estimator: Estimator | Sequence[Estimator],
-    X: Any,
-    y: Any,
-    sample_weight: Any = None,
+    X: Features | Sequence[Features],
+    y: ArrayLike,
+    sample_weight: ArrayLike | Sequence[ArrayLike | None] | None = None,
     *,
     verbose: int = 0,
 ) -> list[Estimator]:
     """Fit B problems, batched or along regularisation paths where that is faster.
 
-    Each argument is either shared by the problems, or has one entry for each: as a list, or along
-    a first axis of length B. Weights that count rows give bootstraps, and shuffled targets a
+    Each argument is either shared by the problems, or has one entry for each: as a list, or along a
+    first axis of length B. Weights that count rows give bootstraps, and shuffled targets a
     permutation test. Problems with the same X object, y and weights, whose estimators differ only
     in `alpha` or `C`, are solved as one path.
 
     Parameters
     ----------
-    estimator : an estimator of this package, or a list of B of them
-        They are not modified. Their parameters may differ.
-    X : matrix of shape (n, d), array or tensor of shape (B, n, d), or a list of B matrices
+    estimator : estimator or list of B estimators
+        Estimators of this package, which are not modified. Their parameters may differ.
+    X : matrix of shape (n, d), array or tensor of shape (B, n, d), or list of B matrices
         A matrix is an array-like, a tensor, a frame or a sparse matrix. Those of a list may differ
         in shape and type.
-    y : array-like of shape (n,) or (B, n), or a list of B array-likes
+    y : array-like of shape (n,) or (B, n), or list of B array-likes
         The problems need not have the same classes. Targets that have a column for each label or
         class have that axis last.
-    sample_weight : array-like of shape (n,) or (B, n), or a list of B, default=None
+    sample_weight : array-like of shape (n,) or (B, n), or list of B array-likes, default=None
         An entry of a list may be None.
     verbose : int, default=0
-        1 shows a progress bar. So does `verbose=1` on an estimator.
+        A positive value shows a progress bar. So does `verbose=1` on an estimator.
 
     Returns
     -------
     list of B estimators
         If one problem cannot be fitted, its estimator is left unfitted, and a `FitFailedWarning`
         gives its index and the reason. Other warnings name their problems too.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> from sklearn.datasets import load_breast_cancer
+    >>> from skl_torch_logreg import LogisticRegression, fit_many
+    >>> X, y = load_breast_cancer(return_X_y=True)
+    >>> counts = np.random.default_rng(0).poisson(size=(20, len(y)))
+    >>> models = fit_many(LogisticRegression(), X, y, sample_weight=counts)
+    >>> len(models), models[0].coef_.shape
+    (20, (1, 30))
     """
     require_in_process(X, "fit_many")
     warn_if_requires_grad(X=X, sample_weight=sample_weight)

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 from scipy.sparse import issparse
 from sklearn.metrics import accuracy_score
 from sklearn.utils.validation import check_is_fitted
@@ -32,6 +32,7 @@ from ..problem.shard_lists import (
     map_rows,
 )
 from ..problem.targets import read_proportions
+from ..type_aliases import ArrayResult, Device, Features
 from .gpu_tensor import enable_numpy_conversion
 from .inputs import InputMixin
 
@@ -40,7 +41,7 @@ class PredictionMixin(InputMixin):
     """Predicts from the NumPy attributes. Arrays need neither torch nor numba."""
 
     classes_: NDArray[Any]
-    device: "str | torch.device"
+    device: Device
     _get_callback_state: Callable[[], dict[str, Any]]  # from `SklearnHooks`
 
     def __sklearn_is_fitted__(self) -> bool:
@@ -54,22 +55,70 @@ class PredictionMixin(InputMixin):
         """What converts decision scores to probabilities."""
         return LogisticLink
 
-    def decision_function(self, X: Any) -> Any:
-        """Scores of shape (n_samples,) for two classes, else (n_samples, n_classes)."""
+    def decision_function(self, X: Features) -> ArrayResult:
+        """Compute each row's decision scores.
+
+        Parameters
+        ----------
+        X : {array-like, sparse matrix, DataFrame, tensor} of shape (n_samples, n_features)
+            The features. A list of row shards and a Dask collection are accepted too.
+
+        Returns
+        -------
+        ndarray of shape (n_samples,) or (n_samples, n_classes)
+            For two classes, the log-odds of `classes_[1]`. Otherwise a score for each class or
+            label. A tensor X gives a tensor, and a Dask collection a lazy array.
+        """
         return self._compute_predictions("decision_function", X, lambda decision: decision)
 
-    def predict_proba(self, X: Any) -> Any:
-        """Probabilities of shape (n_samples, n_classes), in the order of `classes_`."""
+    def predict_proba(self, X: Features) -> ArrayResult:
+        """Compute each row's class probabilities.
+
+        Parameters
+        ----------
+        X : {array-like, sparse matrix, DataFrame, tensor} of shape (n_samples, n_features)
+            The features. A list of row shards and a Dask collection are accepted too.
+
+        Returns
+        -------
+        ndarray of shape (n_samples, n_classes)
+            The probabilities, in the order of `classes_`. A tensor X gives a tensor, and a Dask
+            collection a lazy array.
+        """
         return self._compute_predictions("predict_proba", X, self._get_link().compute_probabilities)
 
-    def predict_log_proba(self, X: Any) -> Any:
-        """Logarithms of the probabilities, accurate even where those round to zero."""
+    def predict_log_proba(self, X: Features) -> ArrayResult:
+        """Compute the logarithms of the probabilities, accurately even where those round to zero.
+
+        Parameters
+        ----------
+        X : {array-like, sparse matrix, DataFrame, tensor} of shape (n_samples, n_features)
+            The features. A list of row shards and a Dask collection are accepted too.
+
+        Returns
+        -------
+        ndarray of shape (n_samples, n_classes)
+            The log-probabilities, in the order of `classes_`. A tensor X gives a tensor, and a Dask
+            collection a lazy array.
+        """
         return self._compute_predictions(
             "predict_log_proba", X, self._get_link().compute_log_probabilities
         )
 
-    def predict(self, X: Any) -> Any:
-        """The most probable class of each row, or a binary matrix for multilabel targets."""
+    def predict(self, X: Features) -> ArrayResult:
+        """Predict each row's most probable class.
+
+        Parameters
+        ----------
+        X : {array-like, sparse matrix, DataFrame, tensor} of shape (n_samples, n_features)
+            The features. A list of row shards and a Dask collection are accepted too.
+
+        Returns
+        -------
+        ndarray of shape (n_samples,) or (n_samples, n_labels)
+            The labels, or a matrix of 0 and 1 for multilabel targets. A tensor X gives a tensor if
+            the labels are numbers, and a Dask collection gives a lazy array.
+        """
         indices = self._compute_predictions("predict", X, self._get_link().predict_indices)
         if is_dask(X) or indices.ndim == 2:
             return indices
@@ -78,10 +127,22 @@ class PredictionMixin(InputMixin):
             return enable_numpy_conversion(as_tensor(classes).to(indices.device)[indices])
         return classes.take(to_host(indices))
 
-    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
-        """The weighted accuracy, or for proportions the negative mean log loss.
+    def score(self, X: Features, y: ArrayLike, sample_weight: ArrayLike | None = None) -> float:
+        """Compute the accuracy, or for proportions the negative mean log loss.
 
-        A multilabel row counts as correct only if all its labels are.
+        Parameters
+        ----------
+        X : {array-like, sparse matrix, DataFrame, tensor} of shape (n_samples, n_features)
+            The features. A list of row shards and a Dask collection are accepted too.
+        y : array-like of shape (n_samples,) or (n_samples, n_classes)
+            The true targets, as for `fit`.
+        sample_weight : array-like of shape (n_samples,), default=None
+            Each row's weight in the score.
+
+        Returns
+        -------
+        float
+            The score. A multilabel row counts as correct only if all its labels are.
         """
         y = join_row_values(X, y, "y")
         weights = to_host(join_row_values(X, sample_weight, "sample_weight"))

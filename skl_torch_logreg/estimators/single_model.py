@@ -12,7 +12,7 @@ from typing import Any, ClassVar, Self
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 from scipy.sparse import csr_array, issparse
 from sklearn.utils.multiclass import unique_labels
 from skorch.callbacks import LRScheduler, PrintLog
@@ -33,6 +33,7 @@ from ..problem.training_set import Model, TrainingSet
 from ..sklearn_private import Interval, Options, StrOptions, fit_context
 from ..stochastic.label_order import update_label_counts
 from ..stochastic.settings import MinibatchSettings, allows_lazy_updates, export_descent_state
+from ..type_aliases import Features
 from .base import STOCHASTIC_SOLVERS, LogisticEstimator
 from .mirror import DeferredArray
 from .serialization import detach_stream
@@ -64,22 +65,32 @@ class SingleModelEstimator(LogisticEstimator):
         return resolve_penalty(params["alpha"], params["C"], params["l1_ratio"], params["penalty"])
 
     @fit_context
-    def fit(self, X: Any, y: Any = None, sample_weight: Any = None, **params: Any) -> Self:
+    def fit(
+        self,
+        X: Features,
+        y: ArrayLike | None = None,
+        sample_weight: ArrayLike | None = None,
+        **params: object,
+    ) -> Self:
         """Fit the model.
+
+        An error or an interrupt leaves the previous model as it was.
 
         Parameters
         ----------
-        X : array-like, data frame, sparse matrix or tensor of shape (n_samples, n_features)
-        y : array-like of shape (n_samples,)
-            Or a matrix with a column for each label or class, if `target_type` requires one.
+        X : {array-like, sparse matrix, DataFrame, tensor} of shape (n_samples, n_features)
+            The features. A list of row shards and a Dask collection are accepted too.
+        y : array-like of shape (n_samples,) or (n_samples, n_classes)
+            The labels, or the matrix or proportions that `target_type` selects.
         sample_weight : array-like of shape (n_samples,), default=None
             A weight of k counts a row k times.
-        **params
+        **params : dict
             With metadata routing enabled, the metadata that scikit-learn's callbacks request.
 
         Returns
         -------
-        self
+        Self
+            The fitted estimator.
         """
         metadata = None
         if params or self._has_sklearn_callbacks():
@@ -107,21 +118,33 @@ class SingleModelEstimator(LogisticEstimator):
             self._run_training(Training(trainer, self.max_iter, decide, reporters, validation_set))
 
     @fit_context
-    def partial_fit(self, X: Any, y: Any, classes: Any = None, sample_weight: Any = None) -> Self:
-        """Train one epoch on a chunk of a stream, with "sgd" if that is `solver`, else "adam".
+    def partial_fit(
+        self,
+        X: Features,
+        y: ArrayLike,
+        classes: ArrayLike | None = None,
+        sample_weight: ArrayLike | None = None,
+    ) -> Self:
+        """Train for one epoch on a chunk of a stream.
 
-        The penalty is scaled relative to all the rows seen so far, as in one fit on them all.
+        The method is "sgd" if that is `solver`, and otherwise "adam". The penalty is scaled
+        relative to all the rows seen so far, as in one fit on them all.
 
         Parameters
         ----------
-        X, y, sample_weight
-            As for `fit`.
-        classes : array-like, default=None
-            All labels in the stream. Required on the first call.
+        X : {array-like, sparse matrix, DataFrame, tensor} of shape (n_samples, n_features)
+            The chunk's features.
+        y : array-like of shape (n_samples,) or (n_samples, n_classes)
+            The labels, or the matrix or proportions that `target_type` selects.
+        classes : array-like of shape (n_classes,), default=None
+            All the labels in the stream. It is required on the first call.
+        sample_weight : array-like of shape (n_samples,), default=None
+            A weight of k counts a row k times.
 
         Returns
         -------
-        self
+        Self
+            The fitted estimator.
         """
         previous_params = self._get_fit_params()
         is_restarted = any(previous_params.get(k) != vars(self).get(k) for k in RESTART_PARAMETERS)

@@ -4,12 +4,14 @@ from copy import copy, deepcopy
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 from sklearn import linear_model
 from sklearn.frozen import FrozenEstimator
 from sklearn.pipeline import Pipeline
 from sklearn.utils.validation import check_is_fitted
 
 from ..sklearn_private import copy_metadata_requests
+from ..type_aliases import Features
 from .base import format_type_error
 from .classifier import TorchLogisticClassifier
 from .coefficients import LogisticCoefficients
@@ -18,14 +20,14 @@ from .ordinal import TorchOrdinalClassifier
 
 
 def update_model(
-    model: Any,
-    X: Any,
-    y: Any,
+    model: LogisticCoefficients | Pipeline,
+    X: Features,
+    y: ArrayLike,
     *,
     alpha: float = 1.0,
     l1_ratio: float = 0.0,
-    sample_weight: Any = None,
-) -> Any:
+    sample_weight: ArrayLike | None = None,
+) -> TorchLogisticClassifier | Pipeline:
     """Fit a new model to X and y, with its coefficients and intercept shrunk towards `model`'s.
 
     Parameters
@@ -33,18 +35,33 @@ def update_model(
     model : estimator or Pipeline
         A fitted classifier or search of this package, or a Pipeline that ends in one. It is not
         modified. Ordinal models are not supported.
-    X, y, sample_weight
-        The new rows, as for `model.fit`. y may lack some of the classes, or hold only one.
+    X : {array-like, sparse matrix, DataFrame, tensor} of shape (n_samples, n_features)
+        The new rows, as for `model.fit`.
+    y : array-like of shape (n_samples,)
+        Their targets, which may lack some of the classes, or hold only one.
     alpha : float, default=1.0
         The strength of the penalty on the differences. A huge value reproduces `model`.
     l1_ratio : float, default=0.0
         The L1 fraction of that penalty. At 1, most coefficients stay exactly as they were.
+    sample_weight : array-like of shape (n_samples,), default=None
+        A weight of k counts a row k times.
 
     Returns
     -------
-    A fitted classifier, or a Pipeline that ends in one
-        Its earlier steps are frozen copies, and its `prior_coef`, `prior_intercept` and
-        `prior_classes` hold `model`, so a clone is shrunk towards `model` too.
+    estimator or Pipeline
+        A fitted classifier, or a Pipeline of frozen copies of the earlier steps that ends in one.
+        Its `prior_coef`, `prior_intercept` and `prior_classes` hold `model`, so a clone is shrunk
+        towards `model` too.
+
+    Examples
+    --------
+    >>> from sklearn.datasets import load_breast_cancer
+    >>> from skl_torch_logreg import LogisticRegression, update_model
+    >>> X, y = load_breast_cancer(return_X_y=True)
+    >>> earlier = LogisticRegression().fit(X[:400, :5], y[:400])
+    >>> revised = update_model(earlier, X[400:, :5], y[400:], alpha=100, l1_ratio=1)
+    >>> (revised.coef_ != earlier.coef_)[0].tolist()  # which coefficients have changed
+    [False, False, True, False, False]
     """
     if isinstance(model, Pipeline):
         pipeline = copy(model)

@@ -1,21 +1,25 @@
 """The scikit-learn transformer. It imports formulaic and pandas only when it is used."""
 
+from collections.abc import Mapping
 from importlib import import_module
 from types import ModuleType
 from typing import Any, ClassVar, Self
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 from sklearn.base import BaseEstimator, TransformerMixin
 from sklearn.utils.validation import check_is_fitted
 
+from ..public_path import use_public_path
 from ..sklearn_private import StrOptions, get_output_config
+from ..type_aliases import ArrayResult, Label
 from .blocks import MatrixBlock, has_low_density
 from .named_array import attach_column_names
 
 _MIN_SPARSE_COLUMN_COUNT = 500
 
 
+@use_public_path
 class Formula(TransformerMixin, BaseEstimator):
     """Transform a data frame into the design matrix that an R formula specifies.
 
@@ -45,11 +49,23 @@ class Formula(TransformerMixin, BaseEstimator):
         The levels of each categorical factor, with the reference first.
     sparse_output_ : bool
         Whether `transform` returns a CSR matrix, or a DataFrame with sparse numeric columns.
-    feature_names_in_ : ndarray of shape (n_features_in_,)
+    feature_names_in_ : ndarray of shape (n_columns,)
+        The names of the columns of X.
     n_features_in_ : int
+        The number of columns of X.
+
+    Examples
+    --------
+    >>> import pandas as pd
+    >>> from skl_torch_logreg import Formula
+    >>> X = pd.DataFrame({"age": [30, 40, 50], "diet": ["fish", "veg", "veg"]})
+    >>> formula = Formula("age * diet").fit(X)
+    >>> formula.get_feature_names_out().tolist()
+    ['age', 'diet[veg]', 'age:diet[veg]']
+    >>> formula.transform(X[:2]).tolist()
+    [[30.0, 0.0, 0.0], [40.0, 1.0, 40.0]]
     """
 
-    __module__ = "skl_torch_logreg"  # pickles store the public import path, which is stable
     _returns_plain_frame = False  # `convert_to_sklearn` sets it, so that scikit-learn can predict
 
     _parameter_constraints: ClassVar[dict[str, Any]] = {
@@ -63,7 +79,7 @@ class Formula(TransformerMixin, BaseEstimator):
         self,
         formula: str,
         *,
-        reference: dict[str, Any] | None = None,
+        reference: Mapping[str, Label] | None = None,
         handle_unknown: str = "auto",
         sparse: bool | str = "auto",
     ) -> None:
@@ -72,13 +88,40 @@ class Formula(TransformerMixin, BaseEstimator):
         self.handle_unknown = handle_unknown
         self.sparse = sparse
 
-    def fit(self, X: Any, y: Any = None) -> Self:
-        """Fit the levels, and the parameters of stateful functions such as `bs` and `scale`."""
+    def fit(self, X: ArrayLike, y: ArrayLike | None = None) -> Self:
+        """Fit the levels, and the parameters of stateful functions such as `bs` and `scale`.
+
+        Parameters
+        ----------
+        X : DataFrame of shape (n_samples, n_columns)
+            A pandas, polars or pyarrow table with the columns that the formula names.
+        y : array-like, default=None
+            Ignored. It is accepted for use in a Pipeline.
+
+        Returns
+        -------
+        Self
+            The fitted transformer.
+        """
         self._fit(self._create_table(X))
         return self
 
-    def fit_transform(self, X: Any, y: Any = None) -> Any:
-        """Equivalent to `fit` followed by `transform`, but X is read once."""
+    def fit_transform(self, X: ArrayLike, y: ArrayLike | None = None) -> ArrayResult:
+        """Fit to X and transform it, reading it only once.
+
+        Parameters
+        ----------
+        X : DataFrame of shape (n_samples, n_columns)
+            A pandas, polars or pyarrow table with the columns that the formula names.
+        y : array-like, default=None
+            Ignored. It is accepted for use in a Pipeline.
+
+        Returns
+        -------
+        {ndarray, sparse matrix, DataFrame} of shape (n_samples, n_features_out)
+            The float64 design matrix, and then the labels of any grouping terms. It is a pandas
+            DataFrame if the formula has an offset or a grouping term.
+        """
         table = self._create_table(X)
         output = self._create_output(self._fit(table), table)
         # The next step rejects `prior_coef` for these, since their units have just changed.
@@ -86,15 +129,38 @@ class Formula(TransformerMixin, BaseEstimator):
         output.refitted_factors = [factor.name for factor in factors if factor.state]
         return output
 
-    def transform(self, X: Any) -> Any:
-        """Return the float64 design matrix of X, and then the labels of any grouping terms."""
+    def transform(self, X: ArrayLike) -> ArrayResult:
+        """Compute the design matrix.
+
+        Parameters
+        ----------
+        X : DataFrame of shape (n_samples, n_columns)
+            A pandas, polars or pyarrow table with the columns that the formula names.
+
+        Returns
+        -------
+        {ndarray, sparse matrix, DataFrame} of shape (n_samples, n_features_out)
+            The float64 design matrix, and then the labels of any grouping terms. It is a pandas
+            DataFrame if the formula has an offset or a grouping term.
+        """
         check_is_fitted(self)
         table = self._create_table(X)
         output = self._create_output(self._create_block(table), table)
         return output.copy() if self._returns_plain_frame and self._design.needs_frame else output
 
-    def get_feature_names_out(self, input_features: Any = None) -> NDArray[Any]:
-        """Return the output names, such as `race[Black]:smoke` and `bs(age, df=4)[1]`."""
+    def get_feature_names_out(self, input_features: ArrayLike | None = None) -> NDArray[Any]:
+        """Get the names of the output columns.
+
+        Parameters
+        ----------
+        input_features : array-like of str, default=None
+            Ignored, since the formula names its input columns.
+
+        Returns
+        -------
+        ndarray of shape (n_features_out,)
+            Names such as `race[Black]:smoke` and `bs(age, df=4)[1]`.
+        """
         check_is_fitted(self)
         return np.append(
             self._design.column_names, np.array([*self._design.grouping_terms], object)

@@ -30,6 +30,7 @@ from ..problem.frames import get_column_names
 from ..problem.offsets import validate_offset_sign
 from ..problem.targets import check_classes
 from ..sklearn_private import Interval, ParameterHooks
+from ..type_aliases import Features
 from .table import GroupedTable, TableLayout
 
 MAX_FEATURE_COUNT = 2000
@@ -125,8 +126,19 @@ class GroupedEstimator(ParameterHooks, ClassifierMixin, BaseEstimator, ABC):
     def _get_layout(self) -> TableLayout:
         return TableLayout(self._get_columns(), self._grouping_indices)
 
-    def decision_function(self, X: Any) -> NDArray[Any]:
-        """The log-odds of `classes_[1]` in `predict_proba`, of shape (n_samples,)."""
+    def decision_function(self, X: Features) -> NDArray[Any]:
+        """Compute each row's log-odds.
+
+        Parameters
+        ----------
+        X : {array-like, DataFrame} of shape (n_samples, n_columns)
+            The features and the grouping columns, with the rows in any order.
+
+        Returns
+        -------
+        ndarray of shape (n_samples,)
+            The log-odds of `classes_[1]` in `predict_proba`.
+        """
         return self._compute_log_odds(*self._compute_logits(X))
 
     def _compute_logits(self, X: Any) -> tuple[GroupedTable, NDArray[Any]]:
@@ -136,12 +148,37 @@ class GroupedEstimator(ParameterHooks, ClassifierMixin, BaseEstimator, ABC):
         logits = np.ravel(self.coef_)[~table.layout.is_offset] @ table.features
         return table, logits if table.offsets is None else logits + table.offsets
 
-    def predict_proba(self, X: Any) -> NDArray[Any]:
-        """Probabilities of shape (n_samples, 2), in the order of `classes_`."""
+    def predict_proba(self, X: Features) -> NDArray[Any]:
+        """Compute each row's class probabilities.
+
+        With random intercepts, a level that `fit` has not seen is integrated out. With strata, the
+        probability of `chosen_class_` is that of being chosen among the stratum's rows in X.
+
+        Parameters
+        ----------
+        X : {array-like, DataFrame} of shape (n_samples, n_columns)
+            The features and the grouping columns, with the rows in any order.
+
+        Returns
+        -------
+        ndarray of shape (n_samples, 2)
+            The probabilities, in the order of `classes_`.
+        """
         return LogisticLink.compute_probabilities(self.decision_function(X))
 
-    def predict_log_proba(self, X: Any) -> NDArray[Any]:
-        """The logarithms of `predict_proba`."""
+    def predict_log_proba(self, X: Features) -> NDArray[Any]:
+        """Compute the logarithms of the probabilities.
+
+        Parameters
+        ----------
+        X : {array-like, DataFrame} of shape (n_samples, n_columns)
+            The features and the grouping columns, with the rows in any order.
+
+        Returns
+        -------
+        ndarray of shape (n_samples, 2)
+            The log-probabilities, in the order of `classes_`.
+        """
         return LogisticLink.compute_log_probabilities(self.decision_function(X))
 
     def __sklearn_tags__(self) -> Tags:

@@ -4,24 +4,28 @@ from ..lazy_imports import LAZY_MODULES
 
 __lazy_modules__ = LAZY_MODULES
 
+from collections.abc import Sequence
 from numbers import Integral
 from typing import Any, ClassVar, Self
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 from sklearn.utils import Tags
 
 from ..estimators.convergence import emit_warning
 from ..objective.result import SolverResult
 from ..problem.columns import STRATA_PREFIX
 from ..problem.dataset import LocalDataset
+from ..public_path import use_public_path
 from ..sklearn_private import fit_context
+from ..type_aliases import Device, Features
 from .base import GroupedEstimator
 from .conditional_likelihood import ConditionalLikelihood
 from .table import GroupedTable
 
 
+@use_public_path
 class TorchConditionalClassifier(GroupedEstimator):
     """Conditional logistic regression, for matched sets and for choices among alternatives.
 
@@ -30,9 +34,9 @@ class TorchConditionalClassifier(GroupedEstimator):
 
     Parameters
     ----------
-    strata : str or int, default=None
-        The name or index of the column of X that holds each row's stratum. It is not needed after
-        a `Formula` with a term `strata(name)`. A list of columns gives their combinations.
+    strata : str, int or list, default=None
+        The name or index of the column of X that holds each row's stratum. It is not needed after a
+        `Formula` with a term `strata(name)`. A list of columns gives their combinations.
     alpha : float, default=0.0
         The strength of the ridge `alpha / 2 * |coef|^2`.
     tol : float, default=1e-4
@@ -40,11 +44,13 @@ class TorchConditionalClassifier(GroupedEstimator):
     max_iter : int, default=100
         The limit on Newton steps.
     device : str or torch.device, default="auto"
-        "auto", "cpu", "cuda" or "cuda:N".
+        One of "auto", "cpu", "cuda" and "cuda:N". "auto" uses a GPU if that is likely to be faster,
+        and continues on the CPU if it fails.
 
     Attributes
     ----------
     classes_ : ndarray of shape (2,)
+        The labels, sorted. The columns of `predict_proba` follow this order.
     coef_ : ndarray of shape (1, n_features)
         The log odds ratios of `classes_[1]`, for the columns of X other than `strata`.
     chosen_class_ : label
@@ -53,15 +59,28 @@ class TorchConditionalClassifier(GroupedEstimator):
     log_likelihood_ : float
         The conditional log-likelihood, without the penalty.
     optimality_gap_ : float
-        A certified upper bound on `(objective - minimum) / objective`. NaN for separated data.
+        A certified upper bound on `(objective - minimum) / objective`. It is NaN for separated
+        data.
     n_iter_ : ndarray of shape (1,)
+        The number of iterations.
     n_features_in_ : int
-    feature_names_in_ : ndarray of shape (n_features_in_,)
-        These two include `strata`.
+        The number of columns of X, including `strata`.
+    feature_names_in_ : ndarray of shape (n_columns,)
+        The names of those columns, if X had them.
     device_ : str
-    """
+        The device on which the fit ran.
 
-    __module__ = "skl_torch_logreg"  # pickles name the public path, which will not move
+    Examples
+    --------
+    In three of four matched pairs only the case was exposed, and in one only the control.
+
+    >>> import numpy as np
+    >>> from skl_torch_logreg import TorchConditionalClassifier
+    >>> exposed, pair = [1, 0, 1, 0, 1, 0, 0, 1], [0, 0, 1, 1, 2, 2, 3, 3]
+    >>> X, y = np.column_stack((exposed, pair)), [1, 0] * 4
+    >>> np.exp(TorchConditionalClassifier(strata=1).fit(X, y).coef_).round(2)
+    array([[3.]])
+    """
 
     _parameter_constraints: ClassVar[dict[str, Any]] = {
         **GroupedEstimator._parameter_constraints,
@@ -72,12 +91,12 @@ class TorchConditionalClassifier(GroupedEstimator):
 
     def __init__(
         self,
-        strata: str | int | list[str | int] | None = None,
+        strata: str | int | Sequence[str | int] | None = None,
         *,
         alpha: float = 0.0,
         tol: float = 1e-4,
         max_iter: int = 100,
-        device: "str | torch.device" = "auto",
+        device: Device = "auto",
     ) -> None:
         self.strata = strata
         self.alpha = alpha
@@ -86,19 +105,20 @@ class TorchConditionalClassifier(GroupedEstimator):
         self.device = device
 
     @fit_context
-    def fit(self, X: Any, y: Any) -> Self:
+    def fit(self, X: Features, y: ArrayLike) -> Self:
         """Fit the model.
 
         Parameters
         ----------
-        X : data frame or array-like of shape (n_samples, n_columns)
-            The features and the strata, with the rows in any order.
+        X : {array-like, DataFrame} of shape (n_samples, n_columns)
+            The features and the grouping columns, with the rows in any order.
         y : array-like of shape (n_samples,)
-            Two classes. A stratum may have any number of rows of each.
+            Labels of two classes. A stratum may have any number of rows of each.
 
         Returns
         -------
-        self
+        Self
+            The fitted estimator.
         """
         return self._fit(X, y, None)
 
@@ -136,8 +156,20 @@ class TorchConditionalClassifier(GroupedEstimator):
         with np.errstate(divide="ignore"):
             return self._get_sign() * (utilities - np.log(others))
 
-    def predict(self, X: Any) -> NDArray[Any]:
-        """`chosen_class_` for the most probable row of each stratum, and the other for the rest."""
+    def predict(self, X: Features) -> NDArray[Any]:
+        """Predict which row of each stratum is chosen.
+
+        Parameters
+        ----------
+        X : {array-like, DataFrame} of shape (n_samples, n_columns)
+            The features and the grouping columns, with the rows in any order.
+
+        Returns
+        -------
+        ndarray of shape (n_samples,)
+            The label `chosen_class_` for the most probable row of each stratum, and the other label
+            for the rest.
+        """
         table, logits = self._compute_logits(X)
         is_chosen = np.zeros(len(logits), bool)
         is_chosen[_find_best_rows(table, self._get_sign() * logits)[1]] = True

@@ -4,25 +4,29 @@ from ..lazy_imports import LAZY_MODULES
 
 __lazy_modules__ = LAZY_MODULES
 
+from collections.abc import Sequence
 from numbers import Integral
 from typing import Any, ClassVar, Self
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from ..objective.result import SolverResult
 from ..problem.columns import RANDOM_INTERCEPT_PREFIX
 from ..problem.dataset import LocalDataset
 from ..problem.grouping import Grouping
-from ..problem.targets import read_proportions
+from ..problem.targets import read_proportions, read_weights
+from ..public_path import use_public_path
 from ..sklearn_private import Interval, StrOptions, fit_context
+from ..type_aliases import Device, Features
 from .base import GroupedEstimator
 from .logistic_normal import compute_marginal_log_odds
 from .mixed_problem import MixedProblem
 from .table import GroupedTable
 
 
+@use_public_path
 class TorchMixedEffectsClassifier(GroupedEstimator):
     """Logistic regression with a normal random intercept for each level of some columns.
 
@@ -48,29 +52,48 @@ class TorchMixedEffectsClassifier(GroupedEstimator):
     max_iter : int, default=100
         The limit on iterations, at each order of quadrature.
     device : str or torch.device, default="auto"
-        "auto", "cpu", "cuda" or "cuda:N".
+        One of "auto", "cpu", "cuda" and "cuda:N". "auto" uses a GPU if that is likely to be faster,
+        and continues on the CPU if it fails.
 
     Attributes
     ----------
     classes_ : ndarray of shape (2,)
+        The labels, sorted. The columns of `predict_proba` follow this order.
     coef_ : ndarray of shape (1, n_features)
-        For the columns of X that are not grouping columns.
+        The log odds ratios of `classes_[1]`, for the columns of X that are not grouping columns.
     intercept_ : ndarray of shape (1,)
+        The fixed intercept.
     random_std_ : ndarray of shape (n_grouping_columns,)
         The standard deviation of each column's intercepts. It may be zero.
-    levels_, random_effects_ : lists of ndarrays of shape (n_levels,)
-        For each grouping column, its sorted labels and their most probable intercepts.
+    levels_ : list of ndarrays of shape (n_levels,)
+        The sorted labels of each grouping column.
+    random_effects_ : list of ndarrays of shape (n_levels,)
+        The most probable intercept of each label in `levels_`.
     log_likelihood_ : float
         The marginal log-likelihood, with any binomial coefficients and without the penalty.
     quadrature_points_ : int
+        The order of quadrature that was used.
     n_iter_ : ndarray of shape (1,)
+        The number of iterations.
     n_features_in_ : int
-    feature_names_in_ : ndarray of shape (n_features_in_,)
-        These two include the grouping columns.
+        The number of columns of X, including the grouping columns.
+    feature_names_in_ : ndarray of shape (n_columns,)
+        The names of those columns, if X had them.
     device_ : str
-    """
+        The device on which the fit ran.
 
-    __module__ = "skl_torch_logreg"  # pickles name the public path, which will not move
+    Examples
+    --------
+    >>> import numpy as np
+    >>> from skl_torch_logreg import TorchMixedEffectsClassifier
+    >>> rng = np.random.default_rng(0)
+    >>> dose, clinic = rng.normal(size=2000), rng.integers(100, size=2000)
+    >>> y = dose + rng.normal(size=100)[clinic] + rng.logistic(size=2000) > 0
+    >>> X = np.column_stack((dose, clinic))
+    >>> model = TorchMixedEffectsClassifier(random_intercepts=[1]).fit(X, y)
+    >>> model.coef_.round(), model.random_std_.round()
+    (array([[1.]]), array([1.]))
+    """
 
     _parameter_constraints: ClassVar[dict[str, Any]] = {
         **GroupedEstimator._parameter_constraints,
@@ -84,7 +107,7 @@ class TorchMixedEffectsClassifier(GroupedEstimator):
 
     def __init__(
         self,
-        random_intercepts: list[str | int] | None = None,
+        random_intercepts: str | int | Sequence[str | int] | None = None,
         *,
         quadrature_points: int | str = "auto",
         alpha: float = 0.0,
@@ -92,7 +115,7 @@ class TorchMixedEffectsClassifier(GroupedEstimator):
         target_type: str = "labels",
         tol: float = 1e-4,
         max_iter: int = 100,
-        device: "str | torch.device" = "auto",
+        device: Device = "auto",
     ) -> None:
         self.random_intercepts = random_intercepts
         self.quadrature_points = quadrature_points
@@ -104,20 +127,22 @@ class TorchMixedEffectsClassifier(GroupedEstimator):
         self.device = device
 
     @fit_context
-    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+    def fit(self, X: Features, y: ArrayLike, sample_weight: ArrayLike | None = None) -> Self:
         """Fit the model.
 
         Parameters
         ----------
-        X : data frame or array-like of shape (n_samples, n_columns)
+        X : {array-like, DataFrame} of shape (n_samples, n_columns)
             The features and the grouping columns, with the rows in any order.
         y : array-like of shape (n_samples,)
+            Labels of two classes, or the proportions that `target_type` selects.
         sample_weight : array-like of shape (n_samples,), default=None
             A weight of k counts a row k times, within its groups.
 
         Returns
         -------
-        self
+        Self
+            The fitted estimator.
         """
         return self._fit(X, y, sample_weight)
 
@@ -154,18 +179,45 @@ class TorchMixedEffectsClassifier(GroupedEstimator):
             logits[rows] = compute_marginal_log_odds(logits[rows], variance**0.5)
         return logits
 
-    def predict(self, X: Any) -> NDArray[Any]:
-        """The more probable class of each row."""
+    def predict(self, X: Features) -> NDArray[Any]:
+        """Predict each row's more probable class.
+
+        Parameters
+        ----------
+        X : {array-like, DataFrame} of shape (n_samples, n_columns)
+            The features and the grouping columns, with the rows in any order.
+
+        Returns
+        -------
+        ndarray of shape (n_samples,)
+            The labels.
+        """
         is_positive = self.decision_function(X) > 0
         return self.classes_[is_positive.astype(int)]
 
-    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
-        """The weighted accuracy, or for proportions the negative mean log loss."""
+    def score(self, X: Features, y: ArrayLike, sample_weight: ArrayLike | None = None) -> float:
+        """Compute the accuracy, or for proportions the negative mean log loss.
+
+        Parameters
+        ----------
+        X : {array-like, DataFrame} of shape (n_samples, n_columns)
+            The features and the grouping columns, with the rows in any order.
+        y : array-like of shape (n_samples,)
+            The true targets, as for `fit`.
+        sample_weight : array-like of shape (n_samples,), default=None
+            Each row's weight in the score.
+
+        Returns
+        -------
+        float
+            The score.
+        """
         if self.target_type == "labels":
             return super().score(X, y, sample_weight)
         log_probabilities = self.predict_log_proba(X)
         proportions = read_proportions(y, len(log_probabilities))
-        return float(np.average(np.vecdot(proportions, log_probabilities), weights=sample_weight))
+        weights = read_weights(sample_weight, len(proportions))
+        return float(np.average(np.vecdot(proportions, log_probabilities), weights=weights))
 
 
 def _match_levels(grouping: Grouping, levels: NDArray[Any], name: str) -> tuple[Any, Any]:

@@ -3,9 +3,13 @@
 from numbers import Real
 from typing import Any
 
+from numpy.typing import ArrayLike
+from sklearn.base import BaseEstimator
+
 from ..grouped.base import GroupedEstimator
 from ..problem.devices import CPU, isolate_torch_modes
 from ..problem.features import require_in_process
+from ..type_aliases import Features, Label
 from .covariance.sampling_design import SamplingDesign, read_subpopulation, select_rows
 from .grouped_summary import summarize_grouped
 from .model.fit import Fit, read_training_dataset
@@ -24,21 +28,21 @@ _OPTION_VALUES = {
 
 
 def summarize(
-    model: Any,
-    X: Any,
-    y: Any,
+    model: BaseEstimator,
+    X: Features,
+    y: ArrayLike,
     *,
-    sample_weight: Any = None,
+    sample_weight: ArrayLike | None = None,
     weight_type: str = "auto",
     cov_type: str = "auto",
-    groups: Any = None,
-    strata: Any = None,
-    subpopulation: Any = None,
+    groups: ArrayLike | None = None,
+    strata: ArrayLike | None = None,
+    subpopulation: ArrayLike | None = None,
     ci: str = "auto",
     alpha: float = 0.05,
-    reference: Any = None,
+    reference: Label = None,
 ) -> Summary:
-    """Standard errors, intervals, p-values and measures of fit for a fitted model.
+    """Compute standard errors, intervals, p-values and measures of fit for a fitted model.
 
     Parameters
     ----------
@@ -46,10 +50,13 @@ def summarize(
         A fitted estimator of this package that is not multilabel, or a Pipeline that ends in one.
         With `alpha=0` it gets confidence intervals and p-values; with an L2 penalty,
         Laplace posterior intervals.
-    X : array-like, data frame, sparse matrix or tensor of shape (n_samples, n_features)
+    X : {array-like, sparse matrix, DataFrame, tensor} of shape (n_samples, n_features)
+        The features, as passed to `fit`. With `subpopulation`, X, y and `sample_weight` are those
+        of the whole sample.
     y : array-like of shape (n_samples,)
+        The targets, as passed to `fit`.
     sample_weight : array-like of shape (n_samples,), default=None
-        X, y and `sample_weight` as passed to `fit`. With `subpopulation`, for the whole sample.
+        The weights, as passed to `fit`.
     weight_type : {"auto", "frequency", "sampling"}, default="auto"
         A frequency weight of k counts a row k times. Sampling weights, from a survey or from
         inverse probabilities, get design-based errors. "auto" selects "sampling" if there are
@@ -64,12 +71,12 @@ def summarize(
         sampling unit.
     strata : array-like of shape (n_samples,), default=None
         Each row's stratum in a survey.
-    subpopulation : boolean array-like of shape (n_samples,), default=None
+    subpopulation : array-like of bool, of shape (n_samples,), default=None
         The rows that the model was fitted to. The other rows contribute only their `groups` and
         `strata` to a survey's design, so their X, y and `sample_weight` may be missing.
     ci : {"auto", "wald", "profile"}, default="auto"
-        "profile" gives profile-likelihood intervals and likelihood-ratio p-values. "auto" means
-        "profile" for `firth=True`, and otherwise "wald".
+        The kind of interval. "profile" gives profile-likelihood intervals and likelihood-ratio
+        p-values. "auto" means "profile" for `firth=True`, and otherwise "wald".
     alpha : float, default=0.05
         The confidence level of the intervals is 1 - alpha.
     reference : label, default=None
@@ -79,12 +86,23 @@ def summarize(
     Returns
     -------
     Summary
+        The coefficient table, which also gives tests and effects. Print it to read it.
 
     Raises
     ------
     ValueError
         If the results would be invalid: for example under an L1 penalty, after a step that learns
         from y, or on data for which the model is not the optimum.
+
+    Examples
+    --------
+    The event occurs in 2 of 10 unexposed rows, and in 5 of 10 exposed ones.
+
+    >>> from skl_torch_logreg import LogisticRegression, summarize
+    >>> X, y = [[0]] * 10 + [[1]] * 10, [1] * 2 + [0] * 8 + [1] * 5 + [0] * 5
+    >>> summary = summarize(LogisticRegression(alpha=0).fit(X, y), X, y)
+    >>> summary.to_frame().loc["x0", ["odds_ratio", "std_err", "p_value"]].round(2).tolist()
+    [4.0, 1.01, 0.17]
     """
     _validate_options(alpha, cov_type=cov_type, weight_type=weight_type, ci=ci)
     transformers, estimator = split_pipeline(model, accepts_grouped=True)

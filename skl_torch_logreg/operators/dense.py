@@ -15,9 +15,8 @@ from .half_precision import SplitProducts, split_into_bfloat16
 from .hardware import TRANSFER_BYTES_PER_NANOSECOND, get_throughput
 from .tensors import MAX_COPIED_ENTRIES, matmul
 
-EXTENDED_EPSILON_RATIO = float(
-    np.finfo(np.longdouble).eps / np.finfo(np.float64).eps
-)  # 1 on Windows
+# It is 1 on Windows and on Apple silicon, whose `np.longdouble` is float64.
+EXTENDED_EPSILON_RATIO = float(np.finfo(np.longdouble).eps / np.finfo(np.float64).eps)
 _KERNEL_MAX_OUTPUTS = 16  # above this a product is compute-bound, and BLAS is faster
 _KERNEL_MAX_GRAM_COLUMNS = 100  # the same
 _CLASS_MAJOR_MAX_OUTPUTS = 32  # with few classes, sums over them vectorise only along the rows

@@ -119,8 +119,7 @@ def _run_on_openmp_team[Result](
     runtime: Any = _load_openmp()
     results: dict[int, Result] = {}
     errors: list[Exception] = []
-    # Any team size completes all the calls. Unlike a shared iterator, a deque yields each index
-    # exactly once on free-threaded Python too.
+    # Any team size completes all the calls. A deque yields each index exactly once.
     pending = deque(range(len(calls)))
     permits = deque(range(thread_count))
 

@@ -5,6 +5,7 @@ from typing import Any, Self
 
 from sklearn.base import BaseEstimator
 
+from ..type_aliases import Axes
 from .axes import escape_mathtext, resolve_axes, resolve_axes_pair, set_x_label
 from .meta_estimators import unwrap_fitted_model
 
@@ -26,8 +27,21 @@ class HistoryDisplay:
     ax_ : matplotlib Axes
         The axes of the loss curves.
     accuracy_ax_ : matplotlib Axes or None
+        The axes of the accuracy curves, if there are any.
     figure_ : matplotlib Figure
-    lines_ : dict of matplotlib Line2D, by history key
+        The figure that contains them.
+    lines_ : dict of matplotlib Line2D
+        The curves, by their keys in the history.
+
+    Examples
+    --------
+    >>> from sklearn.datasets import load_breast_cancer
+    >>> from skl_torch_logreg import LogisticRegression
+    >>> from skl_torch_logreg.plot import HistoryDisplay
+    >>> X, y = load_breast_cancer(return_X_y=True)
+    >>> model = LogisticRegression(validation_fraction=0.2, random_state=0).fit(X, y)
+    >>> list(HistoryDisplay.from_estimator(model).lines_)
+    ['train_loss', 'valid_loss', 'valid_acc']
     """
 
     accuracy_ax_: Any
@@ -40,16 +54,53 @@ class HistoryDisplay:
         cls,
         estimator: BaseEstimator,
         *,
-        ax: Any = None,
-        accuracy_ax: Any = None,
+        ax: Axes | None = None,
+        accuracy_ax: Axes | None = None,
         name: str | None = None,
     ) -> Self:
-        """Plot the `history_` of a fitted estimator, or of the one that it wraps."""
+        """Plot the `history_` of a fitted estimator.
+
+        Parameters
+        ----------
+        estimator : estimator
+            An estimator of this package, or a Pipeline, search or threshold classifier that wraps
+            one.
+        ax : matplotlib Axes, default=None
+            The axes to draw on. None creates a figure.
+        accuracy_ax : matplotlib Axes, default=None
+            The axes of the accuracy. If only `ax` is given, it is drawn there with its scale on the
+            right.
+        name : str, default=None
+            Identifies the fit in the legend, if several share the axes.
+
+        Returns
+        -------
+        HistoryDisplay
+            The display, which holds the axes and the artists.
+        """
         model = unwrap_fitted_model(estimator, "history_", "an estimator of skl_torch_logreg")
         return cls(model.history_).plot(ax, accuracy_ax=accuracy_ax, name=name)
 
-    def plot(self, ax: Any = None, *, accuracy_ax: Any = None, name: str | None = None) -> Self:
-        """Plot the curves. `name` identifies the fit in the legend, if several share the axes."""
+    def plot(
+        self, ax: Axes | None = None, *, accuracy_ax: Axes | None = None, name: str | None = None
+    ) -> Self:
+        """Plot the curves.
+
+        Parameters
+        ----------
+        ax : matplotlib Axes, default=None
+            The axes to draw on. None creates a figure.
+        accuracy_ax : matplotlib Axes, default=None
+            The axes of the accuracy. If only `ax` is given, it is drawn there with its scale on the
+            right.
+        name : str, default=None
+            Identifies the fit in the legend, if several share the axes.
+
+        Returns
+        -------
+        HistoryDisplay
+            The display, which holds the axes and the artists.
+        """
         if not self._find_splits("loss"):
             raise ValueError("The history has no losses: the fit ended before its first epoch.")
         has_accuracy = bool(self._find_splits("acc"))

@@ -11,6 +11,8 @@ from numpy.typing import NDArray
 from ..inference.reporting.number_format import format_odds_ratio
 from ..inference.reporting.table_rows import Row, iterate_rows_with_references
 from ..inference.results.estimates import format_term
+from ..inference.summary import Summary
+from ..type_aliases import Axes
 from .axes import REFERENCE_LINE_STYLE, escape_mathtext, resolve_axes
 
 _MAX_ROW_COUNT = 200  # the figure is then more than 50 inches tall
@@ -22,15 +24,20 @@ _NOTE_STYLE = {"va": "center", "color": "0.4", "bbox": {"color": "white", "pad":
 
 @dataclass(kw_only=True, eq=False, repr=False)
 class OddsRatioDisplay:
-    """One row per term: its odds ratio and interval, on a logarithmic axis and as text.
+    """A forest plot: each term's odds ratio and interval, on a logarithmic axis and as text.
 
     A term without an interval gets a note instead of a point, since its estimate may be arbitrary.
 
     Parameters
     ----------
     names : sequence of str
-    odds_ratios, lower, upper : ndarrays of shape (n_terms,)
+        The name of each row.
+    odds_ratios : ndarray of shape (n_terms,)
+        The estimates.
+    lower, upper : ndarray of shape (n_terms,)
+        The lower and upper limits of the intervals.
     interval_name : str, default="interval"
+        The name of the intervals in the label of the x axis.
     is_reference : ndarray of shape (n_terms,), default=None
         Whether each row is the reference level of a categorical feature.
     title : str, default=""
@@ -41,12 +48,26 @@ class OddsRatioDisplay:
     Attributes
     ----------
     ax_ : matplotlib Axes
+        The axes.
     figure_ : matplotlib Figure
+        The figure that contains them.
     points_ : matplotlib Line2D
+        The estimates.
     intervals_ : matplotlib LineCollection
+        The intervals.
     numbers_ : matplotlib Axes
         The secondary y axis, whose tick labels are the formatted odds ratios and intervals.
     notes_ : matplotlib Annotation
+        The notes.
+
+    Examples
+    --------
+    >>> from skl_torch_logreg import LogisticRegression, summarize
+    >>> from skl_torch_logreg.plot import OddsRatioDisplay
+    >>> X, y = [[0]] * 10 + [[1]] * 10, [1] * 2 + [0] * 8 + [1] * 5 + [0] * 5
+    >>> summary = summarize(LogisticRegression(alpha=0).fit(X, y), X, y)
+    >>> OddsRatioDisplay.from_summary(summary).odds_ratios.round(2)
+    array([4.])
     """
 
     names: Sequence[str]
@@ -54,21 +75,30 @@ class OddsRatioDisplay:
     lower: NDArray[Any]
     upper: NDArray[Any]
     interval_name: str = "interval"
-    is_reference: Any = None
+    is_reference: NDArray[np.bool] | None = None
     title: str = ""
     notes: Sequence[str] = ()
 
-    def __post_init__(self) -> None:
-        if self.is_reference is None:
-            self.is_reference = np.zeros(len(self.names), bool)
-
     @classmethod
     def from_summary(
-        cls, summary: Any, *, terms: Sequence[str] | None = None, ax: Any = None
+        cls, summary: Summary, *, terms: Sequence[str] | None = None, ax: Axes | None = None
     ) -> Self:
-        """Plot the features of a `summarize` result: all of them, or `terms` in the order given.
+        """Plot the odds ratios of a summary, without its intercepts.
 
-        `terms` may name single rows, or whole terms of a formula.
+        Parameters
+        ----------
+        summary : Summary
+            The result of `summarize`.
+        terms : sequence of str, default=None
+            The single rows, or whole terms of a formula, to plot in this order. None selects all.
+            There may be up to 200 rows.
+        ax : matplotlib Axes, default=None
+            The axes to draw on. None creates a figure.
+
+        Returns
+        -------
+        OddsRatioDisplay
+            The display, which holds the axes and the artists.
         """
         rows = [row for row in iterate_rows_with_references(summary) if row.group is not None]
         if terms is not None:
@@ -100,8 +130,19 @@ class OddsRatioDisplay:
             notes=summary.notes,
         ).plot(ax)
 
-    def plot(self, ax: Any = None) -> Self:
-        """Plot the odds ratios and their intervals."""
+    def plot(self, ax: Axes | None = None) -> Self:
+        """Plot the odds ratios and their intervals.
+
+        Parameters
+        ----------
+        ax : matplotlib Axes, default=None
+            The axes to draw on. None creates a figure.
+
+        Returns
+        -------
+        OddsRatioDisplay
+            The display, which holds the axes and the artists.
+        """
         row_count = len(self.names)
         title_lines = wrap(self.title, _TITLE_WIDTH)
         note_lines = [line for note in self.notes for line in wrap(note, _FOOTNOTE_WIDTH)]
@@ -115,7 +156,8 @@ class OddsRatioDisplay:
         self.intervals_ = ax.hlines(indices, self.lower[indices], self.upper[indices], color="C0")
         (self.points_,) = ax.plot(self.odds_ratios[indices], indices, "o", color="C0", markersize=5)
         ax.axvline(1, **REFERENCE_LINE_STYLE)
-        reference_indices = np.flatnonzero(self.is_reference)
+        is_reference = np.zeros(row_count, bool) if self.is_reference is None else self.is_reference
+        reference_indices = np.flatnonzero(is_reference)
         ax.scatter(
             np.ones(len(reference_indices)),
             reference_indices,
@@ -124,7 +166,7 @@ class OddsRatioDisplay:
             edgecolors="C0",
             zorder=3,
         )
-        for index in np.flatnonzero(~is_in_range & ~self.is_reference):
+        for index in np.flatnonzero(~is_in_range & ~is_reference):
             note = "no interval" if np.isnan(self.lower[index]) else "off the scale"
             ax.text(0.01, index, note, transform=ax.get_yaxis_transform(), **_NOTE_STYLE)
         ax.set_yticks(range(row_count), [escape_mathtext(name) for name in self.names])
@@ -154,7 +196,7 @@ class OddsRatioDisplay:
         return self
 
     def _format_estimate(self, index: int) -> str:
-        if self.is_reference[index]:
+        if self.is_reference is not None and self.is_reference[index]:
             return "reference"
         estimates = self.odds_ratios[index], self.lower[index], self.upper[index]
         return (

@@ -7,6 +7,8 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
+from ..inference.summary import Summary
+from ..type_aliases import Axes, Label
 from .axes import REFERENCE_LINE_STYLE, escape_mathtext, resolve_axes
 
 _MAX_LABELLED_LEVELS = 60
@@ -14,34 +16,73 @@ _MAX_LABELLED_LEVELS = 60
 
 @dataclass(kw_only=True, eq=False, repr=False)
 class RandomEffectsDisplay:
-    """Each level's intercept and its interval, in increasing order. Up to 60 levels are labelled.
+    """A caterpillar plot: each level's intercept and its interval, in increasing order.
+
+    Up to 60 levels are labelled.
 
     Parameters
     ----------
     name : str
         The grouping column.
     levels : sequence of labels
-    estimates, lower, upper : ndarrays of shape (n_levels,)
+        Its levels.
+    estimates : ndarray of shape (n_levels,)
+        Their intercepts, in log-odds.
+    lower, upper : ndarray of shape (n_levels,)
+        The lower and upper limits of the intervals.
     interval_name : str, default="interval"
+        The name of the intervals in the label of the x axis.
 
     Attributes
     ----------
     ax_ : matplotlib Axes
+        The axes.
     figure_ : matplotlib Figure
+        The figure that contains them.
     points_ : matplotlib Line2D
+        The estimates.
     intervals_ : matplotlib LineCollection
+        The intervals.
+
+    Examples
+    --------
+    >>> import pandas as pd
+    >>> from skl_torch_logreg import TorchMixedEffectsClassifier, summarize
+    >>> from skl_torch_logreg.plot import RandomEffectsDisplay
+    >>> X = pd.DataFrame({"dose": [0, 1] * 12, "clinic": sorted("abc" * 8)})
+    >>> y = [int(digit) for digit in "00000100" "01100111" "11110111"]
+    >>> model = TorchMixedEffectsClassifier(random_intercepts=["clinic"]).fit(X, y)
+    >>> list(RandomEffectsDisplay.from_summary(summarize(model, X, y)).levels)
+    ['a', 'b', 'c']
     """
 
     name: str
-    levels: Sequence[Any]
+    levels: Sequence[Label]
     estimates: NDArray[Any]
     lower: NDArray[Any]
     upper: NDArray[Any]
     interval_name: str = "interval"
 
     @classmethod
-    def from_summary(cls, summary: Any, *, column: str | None = None, ax: Any = None) -> Self:
-        """Plot `summary.random_effects()` for a grouping `column`, by default the first."""
+    def from_summary(
+        cls, summary: Summary, *, column: str | None = None, ax: Axes | None = None
+    ) -> Self:
+        """Plot the random intercepts of one grouping column.
+
+        Parameters
+        ----------
+        summary : Summary
+            The result of `summarize` for a `TorchMixedEffectsClassifier`.
+        column : str, default=None
+            The grouping column. None selects the first.
+        ax : matplotlib Axes, default=None
+            The axes to draw on. None creates a figure.
+
+        Returns
+        -------
+        RandomEffectsDisplay
+            The display, which holds the axes and the artists.
+        """
         names = list(summary.random_deviations().index)
         name = names[0] if column is None else column
         if name not in names:
@@ -56,8 +97,19 @@ class RandomEffectsDisplay:
             interval_name=f"{100 * (1 - summary.alpha):g}% interval",
         ).plot(ax)
 
-    def plot(self, ax: Any = None) -> Self:
-        """Plot the intercepts and their intervals."""
+    def plot(self, ax: Axes | None = None) -> Self:
+        """Plot the intercepts and their intervals.
+
+        Parameters
+        ----------
+        ax : matplotlib Axes, default=None
+            The axes to draw on. None creates a figure.
+
+        Returns
+        -------
+        RandomEffectsDisplay
+            The display, which holds the axes and the artists.
+        """
         order = np.argsort(self.estimates, stable=True)
         positions = np.arange(len(order))
         labelled = order if len(order) <= _MAX_LABELLED_LEVELS else order[:0]

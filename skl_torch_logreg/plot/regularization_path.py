@@ -1,5 +1,6 @@
 """The coefficients and the cross-validated score, as functions of C."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -13,6 +14,7 @@ from ..estimators.label_search import extract_label
 from ..estimators.search import compute_mean_and_standard_error, select_best_and_1se
 from ..inference.preprocessing.feature_lineage import Lineage
 from ..objective.links import MultilabelLink
+from ..type_aliases import Axes, Label
 from .axes import REFERENCE_LINE_STYLE, escape_mathtext, resolve_axes_pair, set_x_label
 from .meta_estimators import iterate_nested_estimators, unwrap_fitted_model
 
@@ -24,39 +26,57 @@ _MAX_TICK_COUNT = 10
 class RegularizationPathDisplay:
     """Each coefficient against C, above the mean score of the folds and its standard error.
 
-    Lines mark the best C and the one-standard-error choice, and the top axis shows the number
-    of nonzero coefficients.
+    Lines mark the best C and the one-standard-error choice, and the top axis shows the number of
+    nonzero coefficients. An infinite C is left out.
 
     Parameters
     ----------
     Cs : ndarray of shape (n_Cs,)
+        The inverse strengths of the penalty.
     coefs : ndarray of shape (n_Cs, n_features)
+        The coefficients at each C.
     scores : ndarray of shape (n_folds, n_Cs)
+        Each fold's score at each C.
     best_C : float
+        The C with the best score.
     feature_names : sequence of str, default=None
+        The names in the legend.
     coef_name, score_name : str
         The labels of the two y axes.
 
     Attributes
     ----------
     ax_, score_ax_ : matplotlib Axes
+        The axes of the coefficients and of the score.
     figure_ : matplotlib Figure
+        The figure that contains them.
     lines_ : list of matplotlib Line2D
         The features in the legend, by descending absolute coefficient at `best_C`.
     other_lines_ : matplotlib LineCollection
         The other features, except those whose coefficient is zero at every C.
     score_line_ : matplotlib Line2D
+        The mean score.
     count_ax_ : matplotlib Axes
         The top axis.
     C_1se_ : float
         The smallest C whose mean score is within one standard error of the best.
+
+    Examples
+    --------
+    >>> from sklearn.datasets import load_breast_cancer
+    >>> from skl_torch_logreg import TorchLogisticClassifierCV
+    >>> from skl_torch_logreg.plot import RegularizationPathDisplay
+    >>> X, y = load_breast_cancer(return_X_y=True)
+    >>> search = TorchLogisticClassifierCV(alphas=5, l1_ratios=[1]).fit(X[:, :4], y)
+    >>> RegularizationPathDisplay.from_estimator(search).coefs.shape
+    (5, 4)
     """
 
     Cs: NDArray[Any]
     coefs: NDArray[Any]
     scores: NDArray[Any]
     best_C: float
-    feature_names: Any = None
+    feature_names: Sequence[str] | None = None
     coef_name: str = "Coefficient"
     score_name: str = "Score"
 
@@ -66,17 +86,38 @@ class RegularizationPathDisplay:
         estimator: BaseEstimator,
         *,
         l1_ratio: float | None = None,
-        class_label: Any = None,
-        feature_names: Any = None,
+        class_label: Label = None,
+        feature_names: Sequence[str] | None = None,
         n_named: int = 8,
-        ax: Any = None,
-        score_ax: Any = None,
+        ax: Axes | None = None,
+        score_ax: Axes | None = None,
     ) -> Self:
-        """Plot a fitted `TorchLogisticClassifierCV`, or a Pipeline that ends in one.
+        """Plot the path of a fitted search, with the coefficients of its fits to all the rows.
 
-        The coefficients are fitted to all the rows, at `l1_ratio`, by default `l1_ratio_`. For a
-        multiclass model they are those of `class_label`, or else their norm across the classes.
-        A multilabel search requires `class_label`, the index of the label to plot.
+        Parameters
+        ----------
+        estimator : estimator
+            A `TorchLogisticClassifierCV` or `LogisticRegressionCV`, or a Pipeline that ends in one.
+        l1_ratio : float, default=None
+            One of the values that were tried. None selects `l1_ratio_`.
+        class_label : label, default=None
+            The class whose coefficients are plotted. For three or more classes, None plots each
+            feature's norm across them. A multilabel search requires the index of a label.
+        feature_names : sequence of str, default=None
+            None takes the names from X and the earlier steps.
+        n_named : int, default=8
+            The legend names this many of the largest coefficients at the best C. The others are
+            grey.
+        ax : matplotlib Axes, default=None
+            The axes to draw on. None creates a figure.
+        score_ax : matplotlib Axes, default=None
+            The axes of the score. If only `ax` is given, it is drawn there with its scale on the
+            right.
+
+        Returns
+        -------
+        RegularizationPathDisplay
+            The display, which holds the axes and the artists.
         """
         model = unwrap_fitted_model(estimator, "coefs_paths_", "a TorchLogisticClassifierCV")
         if not isinstance(model, TorchLogisticClassifierCV):
@@ -109,8 +150,27 @@ class RegularizationPathDisplay:
             score_name=f"CV {scoring if isinstance(scoring, str) else 'score'}",
         ).plot(ax, score_ax=score_ax, n_named=n_named)
 
-    def plot(self, ax: Any = None, *, score_ax: Any = None, n_named: int = 8) -> Self:
-        """Plot the path. The legend names the `n_named` largest coefficients at the best C."""
+    def plot(
+        self, ax: Axes | None = None, *, score_ax: Axes | None = None, n_named: int = 8
+    ) -> Self:
+        """Plot the path and the score.
+
+        Parameters
+        ----------
+        ax : matplotlib Axes, default=None
+            The axes to draw on. None creates a figure.
+        score_ax : matplotlib Axes, default=None
+            The axes of the score. If only `ax` is given, it is drawn there with its scale on the
+            right.
+        n_named : int, default=8
+            The legend names this many of the largest coefficients at the best C. The others are
+            grey.
+
+        Returns
+        -------
+        RegularizationPathDisplay
+            The display, which holds the axes and the artists.
+        """
         feature_count = self.coefs.shape[1]
         if self.feature_names is not None and len(self.feature_names) != feature_count:
             raise ValueError(

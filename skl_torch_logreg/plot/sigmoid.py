@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 from scipy.sparse import issparse
 from scipy.special import expit, logit
 from sklearn.base import BaseEstimator
@@ -14,6 +14,7 @@ from sklearn.utils.validation import check_consistent_length, column_or_1d
 from ..lazy_imports import to_host
 from ..problem.frames import get_column_names
 from ..sklearn_private import get_tuned_positive_label
+from ..type_aliases import Axes, Features, Label
 from .axes import REFERENCE_LINE_STYLE, escape_mathtext, resolve_axes
 from .meta_estimators import THRESHOLD_CLASSIFIERS, iterate_nested_estimators, unwrap_fitted_model
 
@@ -28,21 +29,38 @@ class SigmoidDisplay:
     ----------
     x : ndarray of shape (n_samples,)
         Each row's feature, or its decision score.
-    is_positive, is_predicted_positive : boolean ndarrays of shape (n_samples,)
+    is_positive, is_predicted_positive : ndarray of bool, of shape (n_samples,)
+        Whether each row's true label, and its predicted one, is `pos_label`.
     slope, intercept : float
-    threshold : float
+        The log-odds as a function of `x`.
+    threshold : float, default=0.5
         The minimum probability at which a row is predicted positive.
-    x_name : str
-    pos_label : label
+    x_name : str, default="Decision score"
+        The label of the x axis.
+    pos_label : label, default=1
+        The positive class.
 
     Attributes
     ----------
     ax_ : matplotlib Axes
+        The axes.
     figure_ : matplotlib Figure
+        The figure that contains them.
     line_, threshold_line_ : matplotlib Line2D
+        The curve and the threshold.
     boundary_line_ : matplotlib Line2D or None
         The decision boundary, or None if it is outside the range of `x`.
     correct_, false_positives_, false_negatives_ : matplotlib PathCollection
+        The rows, by the outcome of their prediction.
+
+    Examples
+    --------
+    >>> from skl_torch_logreg import LogisticRegression
+    >>> from skl_torch_logreg.plot import SigmoidDisplay
+    >>> X, y = [[1], [2], [3], [4], [5], [6]], [0, 0, 1, 0, 1, 1]
+    >>> display = SigmoidDisplay.from_estimator(LogisticRegression().fit(X, y), X, y)
+    >>> display.false_positives_.get_label()
+    'false positives (1)'
     """
 
     x: NDArray[Any]
@@ -52,17 +70,41 @@ class SigmoidDisplay:
     intercept: float = 0.0
     threshold: float = 0.5
     x_name: str = "Decision score"
-    pos_label: Any = 1
+    pos_label: Label = 1
 
     @classmethod
     def from_estimator(
-        cls, estimator: BaseEstimator, X: Any, y: Any, *, pos_label: Any = None, ax: Any = None
+        cls,
+        estimator: BaseEstimator,
+        X: Features,
+        y: ArrayLike,
+        *,
+        pos_label: Label = None,
+        ax: Axes | None = None,
     ) -> Self:
-        """Plot a fitted binary model, or a Pipeline, search or threshold classifier that wraps one.
+        """Plot a fitted binary model over some rows.
 
         The x axis is the feature, in its own units, if X has one column and the score is linear in
-        it. Otherwise it is the decision score. `pos_label` defaults to that of the threshold
-        classifier, and else to `classes_[1]`.
+        it. Otherwise it is the decision score.
+
+        Parameters
+        ----------
+        estimator : estimator
+            A binary logistic model, or a Pipeline, search or threshold classifier that wraps one.
+        X : {array-like, sparse matrix, DataFrame, tensor} of shape (n_samples, n_features)
+            The rows to plot.
+        y : array-like of shape (n_samples,)
+            Their true labels.
+        pos_label : label, default=None
+            The positive class. None selects that of the threshold classifier, or else
+            `classes_[1]`.
+        ax : matplotlib Axes, default=None
+            The axes to draw on. None creates a figure.
+
+        Returns
+        -------
+        SigmoidDisplay
+            The display, which holds the axes and the artists.
         """
         classes, y = _read_labels(estimator, X, y)
         threshold, threshold_label = _get_threshold(estimator, classes[1])
@@ -78,8 +120,19 @@ class SigmoidDisplay:
             pos_label=pos_label,
         ).plot(ax)
 
-    def plot(self, ax: Any = None) -> Self:
-        """Plot the curve, the threshold and the rows."""
+    def plot(self, ax: Axes | None = None) -> Self:
+        """Plot the curve, the threshold and the rows.
+
+        Parameters
+        ----------
+        ax : matplotlib Axes, default=None
+            The axes to draw on. None creates a figure.
+
+        Returns
+        -------
+        SigmoidDisplay
+            The display, which holds the axes and the artists.
+        """
         ax = resolve_axes(ax)
         self.ax_ = ax
         self.figure_ = ax.figure

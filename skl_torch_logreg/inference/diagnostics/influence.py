@@ -4,8 +4,9 @@ from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 from scipy.special import xlogy
+from sklearn.base import BaseEstimator
 
 from ...estimators.base import LogisticEstimator
 from ...objective.links import LogisticLink
@@ -19,6 +20,7 @@ from ...problem.leave_one_out import (
 )
 from ...problem.trainer import ExactTrainer
 from ...problem.training_set import Model, TrainingSet
+from ...type_aliases import DataFrame, Features, Label
 from ..model.fit import read_training_dataset
 from ..model.terms import ClassOrder
 from ..preprocessing.cross_fitting import compute_training_features
@@ -32,25 +34,32 @@ _VALIDATION_ITERATIONS = 3
 
 
 def compute_influence(
-    model: Any, X: Any, y: Any, sample_weight: Any = None, *, reference: Any = None
-) -> Any:
-    """Leverage, Cook's distance, residuals and leave-one-out loss for each training row.
+    model: BaseEstimator,
+    X: Features,
+    y: ArrayLike,
+    sample_weight: ArrayLike | None = None,
+    *,
+    reference: Label = None,
+) -> DataFrame:
+    """Compute each training row's leverage, Cook's distance, residuals and leave-one-out loss.
 
     Parameters
     ----------
     model : estimator or Pipeline
         A fitted binary or multinomial estimator of this package, with any penalty, or a Pipeline
         that ends in one. The earlier steps are held fixed.
-    X : array-like, data frame, sparse matrix or tensor of shape (n_samples, n_features)
+    X : {array-like, sparse matrix, DataFrame, tensor} of shape (n_samples, n_features)
+        The features, as passed to `fit`.
     y : array-like of shape (n_samples,)
+        The targets, as passed to `fit`.
     sample_weight : array-like of shape (n_samples,), default=None
-        X, y and `sample_weight` as passed to `fit`. A row is left out with all of its weight.
+        The weights, as passed to `fit`. A row is left out with all of its weight.
     reference : label, default=None
         As in `summarize`. The residuals of a binary model are those of the other class.
 
     Returns
     -------
-    pandas.DataFrame
+    DataFrame of shape (n_samples, 5)
         It has the index of X, if X has one, and these columns.
 
         leverage
@@ -71,6 +80,14 @@ def compute_influence(
     ValueError
         For an ordinal, multilabel, one-vs-rest or Firth model, after a step that resamples the
         rows, or on data for which the model is not the optimum.
+
+    Examples
+    --------
+    >>> from skl_torch_logreg import LogisticRegression, compute_influence
+    >>> X, y = [[1], [2], [3], [4], [5], [6], [7], [8]], [0, 0, 0, 0, 1, 1, 1, 0]
+    >>> influence = compute_influence(LogisticRegression().fit(X, y), X, y)
+    >>> influence["loo_log_loss"].idxmax()
+    7
     """
     try:  # pandas is optional, and slow to import
         import pandas as pd

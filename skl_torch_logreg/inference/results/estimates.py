@@ -8,6 +8,8 @@ from typing import TYPE_CHECKING, Any, Literal
 import numpy as np
 from numpy.typing import NDArray
 
+from ...metrics import Concordance
+from ...type_aliases import Label
 from ..covariance.factored_matrix import NO_TEST, Covariance, HypothesisTest, compute_type_2_tests
 
 if TYPE_CHECKING:
@@ -62,8 +64,8 @@ class Estimates:
     alpha: float
     cov_type: str
     weight_type: str | None
-    reference: Any
-    modelled_class: Any
+    reference: Label
+    modelled_class: Label
     n_observations: float
     n_params: float
     log_likelihood: float = math.nan
@@ -76,7 +78,7 @@ class Estimates:
     lr_statistic: float = math.nan
     lr_df: float = math.nan
     lr_p_value: float = math.nan
-    concordance: Any = None
+    concordance: Concordance | None = None
     ks: float | None = None
     icc: float = math.nan
 
@@ -98,10 +100,16 @@ class Estimates:
 
     @property
     def is_feature(self) -> NDArray[Any]:
+        """A mask of shape (n_terms,), which is False for intercepts and thresholds."""
         return np.array([group is not None for group in self.term_groups])
 
     @property
     def residual_df(self) -> float:
+        """The residual degrees of freedom.
+
+        With sampling weights, those of the t and F tests. For grouped counts, those of the
+        deviance, which the tests use under `cov_type="quasi"`. Otherwise infinity.
+        """
         return self._covariance.residual_df if math.isnan(self._deviance_df) else self._deviance_df
 
     def _get_remarks(self) -> dict[Any, str]:
