@@ -1,6 +1,7 @@
 """Test data and optimality checks that are independent of the package."""
 
 import warnings
+from fractions import Fraction
 
 import numpy as np
 import scipy.sparse as sp
@@ -31,6 +32,13 @@ def simulate_ordinal(n, d, n_levels=4, seed=0):
     X = rng.normal(size=(n, d))
     latent = X @ rng.normal(size=d) * 2 / d**0.5 + rng.logistic(size=n)
     return X, np.digitize(latent, np.linspace(-2, 2, n_levels - 1))
+
+
+def compute_exact_logits(model, X):
+    """A binary model's logits in rational arithmetic, which is exact on every platform."""
+    to_fractions = np.frompyfunc(Fraction, 1, 1)
+    logits = to_fractions(X) @ to_fractions(model.coef_[0]) + Fraction(model.intercept_[0])
+    return logits.astype(float)
 
 
 def _compute_logits(model, X):

@@ -51,6 +51,13 @@ class Basis:
         indices = (self.is_replaced & ~self.is_null).nonzero()[:, 0]
         return (indices, self.transform[:, indices]) if len(indices) else None
 
+    def select_null_columns(self, parameter_mask: Tensor) -> "Basis":
+        """The same basis, in which only the columns of `parameter_mask` can be null."""
+        is_selected = self.layout.reduce_to_columns(parameter_mask)
+        return replace(
+            self, is_null=self.is_null & is_selected, is_fixed=self.is_fixed & is_selected
+        )
+
     def to_original_params(self, params: Tensor) -> Tensor:
         return params + self._transform_update @ params[self._replaced_indices]
 
@@ -74,7 +81,7 @@ class Basis:
             self.transform_gradient(raw),
         )
 
-    def remove_null_space_noise(self, raw: Tensor, ridge_gradient: Tensor) -> Tensor:
+    def remove_null_space_noise(self, raw: Tensor, ridge_gradient: Tensor | None) -> Tensor:
         """Subtract from the gradient `raw` its rounding error along the null columns."""
         return raw - self.inverse_transform_gradient(
             self.transform_gradient(raw) - self.transform_denoised_gradient(raw, ridge_gradient)

@@ -146,12 +146,7 @@ class _DualNewtonSystem:
         gradient, rounding_error_bound = gradient.clone(), 0.0
         if self.basis is not None and self.objective.may_separate:
             # A penalty bounds the decrease along collinear columns, so only free ones are exempt.
-            is_free = self.basis.layout.reduce_to_columns(penalty.is_unpenalized[indices])
-            basis = replace(
-                self.basis,
-                is_null=self.basis.is_null & is_free,
-                is_fixed=self.basis.is_fixed & is_free,
-            )
+            basis = self.basis.select_null_columns(penalty.is_unpenalized[indices])
             rounding_error_bound = basis.compute_rounding_error_bound(
                 gradient[indices], self.params[indices]
             )
@@ -165,9 +160,13 @@ class _DualNewtonSystem:
         abs_params = self.params.abs()
         # Up to the ridge gradient, a violation adds less to the Fenchel gap than to this bound.
         excess = violation.abs().addcmul_(penalty.ridge, abs_params, value=-1).relu_()
-        gradient_perturbation = excess.clamp_max_(self.gradient_error)
-        gradient.sub_(gradient_perturbation.copysign(violation))
-        (perturbation_bound,) = read_scalars(torch.linalg.vecdot(gradient_perturbation, abs_params))
+        perturbation = excess.clamp_max_(self.gradient_error).copysign_(violation)
+        if self.basis is not None and self.basis.is_null.any():
+            # The optimum can lie far along penalised columns that differ only in their last digits.
+            basis = self.basis.select_null_columns(~penalty.is_unpenalized[indices])
+            perturbation[indices] = basis.remove_null_space_noise(perturbation[indices], None)
+        gradient.sub_(perturbation)
+        (perturbation_bound,) = read_scalars(torch.linalg.vecdot(perturbation.abs(), abs_params))
         return gradient, rounding_error_bound + perturbation_bound
 
 

@@ -13,7 +13,7 @@ from hard_columns import (
     make_raw_powers,
     make_timestamps,
 )
-from reference_data import fit_sklearn_reference, objective, simulate
+from reference_data import compute_exact_logits, fit_sklearn_reference, objective, simulate
 from reference_solver import ReferenceProblem, estimate_relative_gap
 from sklearn.exceptions import ConvergenceWarning
 
@@ -99,7 +99,7 @@ def test_optimum_not_representable_in_float32_still_improves_on_the_baseline():
 
 @pytest.mark.parametrize("seed", range(8))
 def test_certificate_accounts_for_cancellation_error(seed):
-    """Each of two fits bounds the minimum from above. Objectives are compared in longdouble."""
+    """Each of two fits bounds the minimum from above."""
     rng = np.random.default_rng(seed)
     year = rng.integers(1978, 1984, 300) * 1.0
     X = np.c_[year, year**2, year**3, year**4, rng.normal(size=300)]
@@ -109,8 +109,7 @@ def test_certificate_accounts_for_cancellation_error(seed):
     ]
 
     def compute_objective(model):
-        coef = model.coef_[0].astype(np.longdouble)
-        logits = X.astype(np.longdouble) @ coef + model.intercept_[0]
+        coef, logits = model.coef_[0], compute_exact_logits(model, X)
         return np.logaddexp(0, np.where(y, -logits, logits)).sum() + coef @ coef / 2e3
 
     for model, other in (models, models[::-1]):

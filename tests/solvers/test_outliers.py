@@ -4,7 +4,8 @@ import warnings
 
 import numpy as np
 import pytest
-from reference_data import simulate
+from platform_emulation import emulate_platform
+from reference_data import compute_exact_logits, simulate
 from reference_solver import get_alpha
 from scipy.optimize import minimize
 from scipy.sparse import csr_array
@@ -114,6 +115,37 @@ def test_ridge_uses_a_difference_in_the_last_digits_of_huge_columns():
 
     expected = minimize(compute_reduced_objective, np.zeros(3), tol=1e-9).fun
     assert compute_objective(model, X, y, 1.0, 0.0) == pytest.approx(expected, rel=1e-6)
+
+
+@pytest.mark.parametrize("has_extended_precision", [True, False])
+@pytest.mark.parametrize("l1_ratio", [0, 0.5, 1])
+@pytest.mark.parametrize("magnitude", [10**9, 10**11, 10**13, 10**15])
+def test_fit_on_the_last_digits_is_optimal_or_warns(
+    magnitude, l1_ratio, has_extended_precision, monkeypatch
+):
+    """The signal is the difference of two huge columns."""
+    if not has_extended_precision:
+        emulate_platform("win32", monkeypatch)
+    rng = np.random.default_rng(0)
+    base, difference = rng.integers(magnitude, 3 * magnitude, 150), rng.integers(-20, 21, 150)
+    y = (rng.random(150) < expit(difference / 20)).astype(int)
+    X = np.c_[base, base + difference]
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        model = LogisticRegression(l1_ratio=l1_ratio, max_iter=30).fit(X.astype(float), y)
+
+    def compute_value(logits, coef):
+        penalty = l1_ratio * abs(coef) + (1 - l1_ratio) / 2 * coef**2
+        return np.logaddexp(0, logits * (1 - 2 * y)).sum() + penalty.sum()
+
+    def compute_reduced_objective(params):
+        logits = params[0] * difference + params[1] * base / magnitude + params[2]
+        return compute_value(logits, params[[0, 0]])
+
+    minimum = minimize(compute_reduced_objective, np.zeros(3), tol=1e-9).fun
+    value = compute_value(compute_exact_logits(model, X), model.coef_)
+    assert 1 - minimum / value <= model.optimality_gap_ + 1e-9
+    expected_warnings = [] if model.optimality_gap_ <= 1e-6 else [ConvergenceWarning]
+    assert [warning.category for warning in caught] == expected_warnings
 
 
 @pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
