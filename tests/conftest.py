@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from platform_emulation import PLATFORMS, emulate_platform
 from reference_data import simulate
 
 from skl_torch_logreg import LogisticRegression
@@ -134,6 +135,15 @@ def spy(monkeypatch):
         return calls
 
     return install_spy
+
+
+def pytest_addoption(parser):
+    parser.addoption("--emulate", choices=PLATFORMS, help="emulate a platform in every test")
+
+
+def pytest_configure(config):
+    if platform := config.getoption("emulate"):
+        emulate_platform(platform, pytest.MonkeyPatch())
 
 
 def pytest_collection_finish():

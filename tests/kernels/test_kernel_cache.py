@@ -155,6 +155,7 @@ def test_cache_of_another_processor_is_not_read(tmp_path):
     assert run_script(FIT_SCRIPT, tmp_path, NUMBA_CACHE_DIR=root, NUMBA_CPU_NAME="haswell") == "[]"
 
 
+@pytest.mark.skipif(sys.platform == "win32", reason="needs the pwd module")
 def test_zip_of_bytecode_without_numba_or_a_home_directory(tmp_path):
     copy = shutil.copytree(PACKAGE, tmp_path / "source" / PACKAGE.name)
     compileall.compile_dir(copy, quiet=1, legacy=True)
@@ -214,6 +215,7 @@ def interrupt_handler():
     signal.signal(signal.SIGINT, previous_handler)
 
 
+@pytest.mark.skipif(sys.platform == "win32", reason="needs pthread_kill")
 def test_interrupt_ends_a_kernel_and_keeps_the_previous_model(interrupt_handler):
     X, y = simulate(2000, 100, 10, decay=1.0)
     search = TorchLogisticClassifierCV(alphas=[1.0], l1_ratios=[1], cv=2).fit(X[:100, :3], y[:100])
