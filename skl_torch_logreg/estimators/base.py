@@ -94,7 +94,10 @@ class LogisticEstimator(PredictionMixin, SklearnHooks, ClassifierMixin, BaseEsti
 
     @property
     def optimality_gap_(self) -> float:
-        """The certified relative gap, or NaN if the coefficients have changed since the fit."""
+        """A certified upper bound on `(objective - minimum) / objective`.
+
+        It is NaN if the fit has no certificate, or if the coefficients have changed since.
+        """
         if "optimality_gap_" not in self.__dict__:
             raise AttributeError(f"{type(self).__name__!r} has no attribute 'optimality_gap_'")
         is_unchanged = self._checksum == compute_checksum(*self._get_dense_parameters())

@@ -9,14 +9,17 @@ import pytest
 import torch
 from numpy.testing import assert_allclose, assert_array_equal
 from onnx.reference import ReferenceEvaluator
+from skl2onnx import to_onnx
 from sklearn import linear_model
 from sklearn.base import clone
 from sklearn.datasets import load_breast_cancer, load_wine
 from sklearn.exceptions import NotFittedError
 from sklearn.model_selection import GridSearchCV
-from sklearn.preprocessing import scale
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler, scale
 
 from skl_torch_logreg import (
+    LogisticRegression,
     TorchLogisticClassifier,
     TorchLogisticClassifierCV,
     TorchOrdinalClassifier,
@@ -85,15 +88,26 @@ def test_to_sklearn_serves_without_torch():
 
 
 @pytest.mark.parametrize("n_classes", [2, 3])
-def test_to_sklearn_converts_to_onnx(n_classes, import_or_skip):
-    to_onnx = import_or_skip("skl2onnx").to_onnx
-    X, y = load_scaled_wine(n_classes)
-    X = X.to_numpy(np.float32)
-    model = TorchLogisticClassifier().fit(X, y)
-    graph = to_onnx(model.to_sklearn(), X[:1], options={"zipmap": False})
+@pytest.mark.parametrize(
+    "estimator",
+    [
+        TorchLogisticClassifier(),
+        LogisticRegression(l1_ratio=1, class_weight="balanced"),
+        LogisticRegression(bounds=(0, None)),
+        LogisticRegression(multi_class="ovr"),
+        TorchLogisticClassifierCV(alphas=3),
+        GridSearchCV(LogisticRegression(), {"alpha": [1, 10]}),
+    ],
+    ids=["ridge", "lasso", "bounds", "ovr", "cv", "grid search"],
+)
+def test_converted_pipeline_exports_to_onnx(estimator, n_classes):
+    X, y = load_wine(return_X_y=True)
+    X, y = X.astype(np.float32), np.array(["a", "b", "c"])[np.minimum(y, n_classes - 1)]
+    pipeline = make_pipeline(StandardScaler(), clone(estimator)).fit(X, y)
+    graph = to_onnx(convert_to_sklearn(pipeline), X[:1], options={"zipmap": False})
     labels, probabilities = ReferenceEvaluator(graph).run(None, {"X": X})
-    assert_array_equal(labels, model.predict(X))
-    assert_allclose(probabilities, model.predict_proba(X), atol=1e-5)
+    assert_array_equal(labels, pipeline.predict(X))
+    assert_allclose(probabilities, pipeline.predict_proba(X), atol=1e-5)
 
 
 @pytest.mark.parametrize("n_classes", [2, 3])
