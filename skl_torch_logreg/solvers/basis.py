@@ -138,18 +138,25 @@ def find_basis(data: Data, penalty: Penalty, point: Point) -> Basis:
     The collinearity test compares norms, which a few rows can dominate. In that case it is repeated
     with those rows scaled down. `OutlierError` is raised if the results differ, unless they do so
     only because `point` has saturated the other rows, or because the ridge then outweighs them.
+    Nor is it raised for a heavy tail, whose rows are too small to hide the others by rounding.
     """
-    basis, robust = _find_bases(data, penalty, point)
+    basis, robust = _find_bases(data, penalty, point, _OUTLIER_RATIO)
     if robust is None:
         return basis
     penalty = replace(penalty, ridge=penalty.ridge * _NEGLIGIBLE_RIDGE_FACTOR)
-    if _find_bases(data, penalty, Point(point.params, min_curvature=1.0))[1] is not None:
+    unsaturated = Point(point.params, min_curvature=1.0)
+    if _find_bases(data, penalty, unsaturated, 1 / COLLINEARITY_TOLERANCE)[1] is not None:
         raise OutlierError
     return replace(robust, squared_norms=basis.squared_norms)
 
 
-def _find_bases(data: Data, penalty: Penalty, point: Point) -> tuple[Basis, Basis | None]:
-    """The basis, and the one with outliers scaled down if that has fewer null columns."""
+def _find_bases(
+    data: Data, penalty: Penalty, point: Point, min_ratio: float
+) -> tuple[Basis, Basis | None]:
+    """The basis, and the one with outliers scaled down if that has fewer null columns.
+
+    Only a dependency whose magnitudes span more than `min_ratio` is examined.
+    """
     resolution = COLLINEARITY_TOLERANCE * data.rounding_scale
     basis = _orthogonalize(data, penalty, point, resolution)
     if not basis.is_null.any():
@@ -161,7 +168,7 @@ def _find_bases(data: Data, penalty: Penalty, point: Point) -> tuple[Basis, Basi
     counts = data.sum_blocks(_count_exponents, combinations).cumsum(1)
     percentiles = (counts < counts[:, -1:] / 100).sum(1) - _EXPONENT_COUNT // 2
     maxima = (counts < counts[:, -1:]).sum(1) - _EXPONENT_COUNT // 2
-    has_outliers = maxima - percentiles > math.log2(_OUTLIER_RATIO)
+    has_outliers = maxima - percentiles > math.log2(min_ratio)
     if not has_outliers.any():
         return basis, None
     limits = _OUTLIER_RATIO * percentiles.double().exp2()
