@@ -13,11 +13,10 @@ from torch import Tensor
 from ..lazy_imports import to_host
 from ..nn.modules import compute_accuracies, gather_at_targets
 from ..objective.links import LogisticLink
-from ..operators.logits import compute_logits
+from ..operators.logits import compute_model_logits
 from ..operators.placement import Matrix
 from ..operators.tensors import MAX_SCRATCH_ENTRIES, split_range
 from ..problem.dataset import LocalDataset
-from ..problem.devices import CPU
 from ..sklearn_private import bind_class_labels
 from .classifier import TorchLogisticClassifier
 
@@ -78,9 +77,7 @@ def _score_rows(
     targets: NDArray[Any],
 ) -> NDArray[Any]:
     """Shape (n_rows, n_models), like the leading axes of `targets`, from one matrix product."""
-    stacked = models.reshape(-1, models.shape[2])
-    logits = compute_logits(X, stacked[:, :-1], CPU).cpu() + torch.from_numpy(stacked[:, -1])
-    decision = LogisticLink.compute_decision(logits.reshape(-1, models.shape[1]))
+    decision = LogisticLink.compute_decision(compute_model_logits(X, models).flatten(0, 1))
     return metric(decision, torch.from_numpy(targets).flatten(0, 1)).view(-1, len(models)).numpy()
 
 

@@ -57,3 +57,13 @@ def compute_logits(
             output[rows] = result
     assert output is not None
     return output
+
+
+def compute_model_logits(X: Matrix | NDArray[Any], models: NDArray[Any]) -> Tensor:
+    """Shape (row_count, model_count, output_count), on the CPU, from one matrix product.
+
+    `models` has the shape (model_count, output_count, feature_count + 1), with the intercepts last.
+    """
+    stacked = models.reshape(-1, models.shape[2])
+    logits = compute_logits(X, stacked[:, :-1], torch.device("cpu")).cpu()
+    return (logits + torch.from_numpy(stacked[:, -1])).unflatten(1, models.shape[:2])

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from ..operators.data import LocalData
-from ..operators.logits import compute_logits
+from ..operators.logits import compute_model_logits
 from ..operators.placement import take_rows
 from ..operators.shard import Point
 from ..options import get_options
@@ -175,10 +175,7 @@ def refit_unreliable_rows(estimate: LeaveOneOut, training_set: TrainingSet, max_
     subsets[refit_indices, indices] -= estimate.deleted_fractions[indices]
     options = SolveOptions(CPU, max_iter)
     (paths,) = solve_paths([dataset], [grid], list(subsets), options, estimate.model)
-    refits = paths.models[:, 0, 0]
-    stacked = refits.reshape(-1, refits.shape[2])
-    logits = compute_logits(take_rows(dataset.X, indices), stacked[:, :-1], CPU).cpu().double()
-    logits = (logits + torch.from_numpy(stacked[:, -1])).view(len(indices), refit_count, -1)
+    logits = compute_model_logits(take_rows(dataset.X, indices), paths.models[:, 0, 0]).double()
     estimate.logits[indices] = logits[np.arange(len(indices)), refit_indices]
 
 
