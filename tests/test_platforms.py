@@ -11,8 +11,7 @@ import pytest
 import torch
 from numpy.testing import assert_allclose
 from platform_emulation import PLATFORMS, emulate_platform
-from reference_data import simulate
-from sklearn import linear_model
+from reference_data import fit_sklearn_reference, simulate
 
 from skl_torch_logreg import LogisticRegression, fit_many
 from skl_torch_logreg.kernels import cache
@@ -24,11 +23,6 @@ def platform(request, monkeypatch):
     emulate_platform(request.param, monkeypatch)
 
 
-def fit_reference(X, y, sample_weight=None):
-    model = linear_model.LogisticRegression(solver="newton-cholesky", tol=1e-12)
-    return model.fit(X.astype(float), y, sample_weight)
-
-
 @pytest.mark.usefixtures("platform", "two_threads")
 @pytest.mark.parametrize(
     ("shape", "dtype", "density"),
@@ -37,7 +31,7 @@ def fit_reference(X, y, sample_weight=None):
 def test_large_fit_reaches_the_optimum(shape, dtype, density, spy):
     X, y = simulate(*shape, density=density)
     team_calls = spy(threads, "_run_on_openmp_team")
-    model, expected = LogisticRegression().fit(X.astype(dtype), y), fit_reference(X, y)
+    model, expected = LogisticRegression().fit(X.astype(dtype), y), fit_sklearn_reference(X, y)
     assert_allclose(model.predict_proba(X), expected.predict_proba(X), atol=5e-3)
     assert model.optimality_gap_ <= (1e-6 if dtype == "f8" else 1e-5)
     assert not team_calls
@@ -49,7 +43,7 @@ def test_batch_runs_on_a_thread_pool(spy):
     counts = np.random.default_rng(0).poisson(size=(16, 200))
     pools = spy(threads, "ThreadPoolExecutor")
     for model, weights in zip(fit_many(LogisticRegression(), X, y, counts), counts, strict=True):
-        assert_allclose(model.coef_, fit_reference(X, y, weights).coef_, atol=2e-3)
+        assert_allclose(model.coef_, fit_sklearn_reference(X, y, weights).coef_, atol=2e-3)
     assert [thread_count for thread_count, _ in pools] == [2]
 
 
@@ -72,18 +66,18 @@ def test_spawned_process_returns_a_fitted_model():
     X, y = simulate(200, 5)
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         model = pool.submit(LogisticRegression().fit, X, y).result()
-    assert_allclose(model.coef_, fit_reference(X, y).coef_, atol=1e-6)
+    assert_allclose(model.coef_, fit_sklearn_reference(X, y).coef_, atol=1e-6)
 
 
 def test_cache_survives_a_file_that_cannot_be_deleted(tmp_path, monkeypatch):
     """Windows refuses to delete a file that another process has open."""
 
-    def refuse_deletion(path, missing_ok=False):
+    def raise_permission_error(path, missing_ok=False):
         raise PermissionError(13, "The file is in use", str(path))
 
     monkeypatch.setenv("NUMBA_CACHE_DIR", str(tmp_path / "Données privées" / "Local Cache"))
     assert cache.add_lost_time("example", 1.0) == 1.0
-    monkeypatch.setattr(Path, "unlink", refuse_deletion)
+    monkeypatch.setattr(Path, "unlink", raise_permission_error)
     cache.reset_lost_time("example")
     cache.write_entry("example", b"\r\n\x1a\n")  # text mode would change these bytes
     assert cache.read_entry("example") == b"\r\n\x1a\n"

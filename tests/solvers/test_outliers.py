@@ -113,19 +113,29 @@ def test_large_rows_are_not_outliers_because_the_other_rows_saturate():
     assert model.coef_[0] == pytest.approx([slope, -slope], rel=1e-3)
 
 
-@pytest.mark.skipif(np.finfo(np.longdouble).eps > 1e-17, reason="needs extended precision")
-def test_ridge_uses_a_difference_in_the_last_digits_of_huge_columns():
+def compute_binary_objective(logits, coef, y, l1_ratio):
+    penalty = l1_ratio * abs(coef) + (1 - l1_ratio) / 2 * coef**2
+    return np.logaddexp(0, logits * (1 - 2 * y)).sum() + penalty.sum()
+
+
+def simulate_huge_columns(magnitude, l1_ratio):
+    """Two columns whose difference is the signal, their labels, and the objective's minimum."""
     rng = np.random.default_rng(0)
-    base, difference = rng.integers(10**13, 3 * 10**13, 150), rng.integers(-20, 21, 150)
+    base, difference = rng.integers(magnitude, 3 * magnitude, 150), rng.integers(-20, 21, 150)
     y = (rng.random(150) < expit(difference / 20)).astype(int)
-    X = np.c_[base, base + difference].astype(float)
-    model = LogisticRegression().fit(X, y)
 
     def compute_reduced_objective(params):
-        logits = params[0] * difference + params[1] * base / 1e13 + params[2]
-        return np.logaddexp(0, logits * (1 - 2 * y)).sum() + params[0] ** 2
+        logits = params[0] * difference + params[1] * base / magnitude + params[2]
+        return compute_binary_objective(logits, params[[0, 0]], y, l1_ratio)
 
-    expected = minimize(compute_reduced_objective, np.zeros(3), tol=1e-9).fun
+    minimum = minimize(compute_reduced_objective, np.zeros(3), tol=1e-9).fun
+    return np.c_[base, base + difference].astype(float), y, minimum
+
+
+@pytest.mark.skipif(np.finfo(np.longdouble).eps > 1e-17, reason="needs extended precision")
+def test_ridge_uses_a_difference_in_the_last_digits_of_huge_columns():
+    X, y, expected = simulate_huge_columns(10**13, 0.0)
+    model = LogisticRegression().fit(X, y)
     assert compute_objective(model, X, y, 1.0, 0.0) == pytest.approx(expected, rel=1e-6)
 
 
@@ -135,26 +145,12 @@ def test_ridge_uses_a_difference_in_the_last_digits_of_huge_columns():
 def test_fit_on_the_last_digits_is_optimal_or_warns(
     magnitude, l1_ratio, has_extended_precision, monkeypatch
 ):
-    """The signal is the difference of two huge columns."""
     if not has_extended_precision:
         emulate_platform("win32", monkeypatch)
-    rng = np.random.default_rng(0)
-    base, difference = rng.integers(magnitude, 3 * magnitude, 150), rng.integers(-20, 21, 150)
-    y = (rng.random(150) < expit(difference / 20)).astype(int)
-    X = np.c_[base, base + difference]
+    X, y, minimum = simulate_huge_columns(magnitude, l1_ratio)
     with warnings.catch_warnings(record=True, action="always") as caught:
-        model = LogisticRegression(l1_ratio=l1_ratio, max_iter=30).fit(X.astype(float), y)
-
-    def compute_value(logits, coef):
-        penalty = l1_ratio * abs(coef) + (1 - l1_ratio) / 2 * coef**2
-        return np.logaddexp(0, logits * (1 - 2 * y)).sum() + penalty.sum()
-
-    def compute_reduced_objective(params):
-        logits = params[0] * difference + params[1] * base / magnitude + params[2]
-        return compute_value(logits, params[[0, 0]])
-
-    minimum = minimize(compute_reduced_objective, np.zeros(3), tol=1e-9).fun
-    value = compute_value(compute_exact_logits(model, X), model.coef_)
+        model = LogisticRegression(l1_ratio=l1_ratio, max_iter=30).fit(X, y)
+    value = compute_binary_objective(compute_exact_logits(model, X), model.coef_, y, l1_ratio)
     assert 1 - minimum / value <= model.optimality_gap_ + 1e-9
     expected_warnings = [] if model.optimality_gap_ <= 1e-6 else [ConvergenceWarning]
     assert [warning.category for warning in caught] == expected_warnings
